@@ -1,0 +1,112 @@
+"""What a kernel applies to its accumulator before storing it: `activation(sum * scale + bias + residual)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.tensors import TensorSpec
+
+# Each activation, with the parameters that it takes.
+ACTIVATIONS = {
+    "identity": (),
+    "relu": ("lower", "upper", "slope"),
+    "elu": ("alpha",),
+    "gelu": (),
+    "gelu_tanh": (),
+    "silu": ("beta",),
+    "sigmoid": (),
+    "tanh": (),
+    "softplus": ("beta",),
+    "abs": (),
+}
+_BINARY_OPERATIONS = ("add", "sub", "mul", "div", "min", "max", "min_op", "max_op")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`relu` is `lower + slope * (x - lower)` at or below `lower`, `upper` at or above `upper`, and x between."""
+
+    name: str = "identity"
+    lower: float = 0.0
+    upper: float = math.inf
+    slope: float = 0.0
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.name in _BINARY_OPERATIONS:
+            raise InvalidArgumentError(f"{self.name!r} is a binary operation, not an activation: it needs two operands")
+        if self.name not in ACTIVATIONS:
+            raise InvalidArgumentError(f"{self.name!r} is no activation: they are {', '.join(ACTIVATIONS)}")
+        for parameter, value in self.parameters.items():
+            if parameter not in ACTIVATIONS[self.name]:
+                raise InvalidArgumentError(f"{self.name} takes no parameter {parameter}")
+            if not math.isfinite(value):
+                raise InvalidArgumentError(f"{self.name}'s {parameter} must be finite, not {value}")
+        if self.lower > self.upper:
+            raise InvalidArgumentError(f"relu's lower clip {self.lower} is above its upper clip {self.upper}")
+        if self.name == "softplus" and self.beta == 0:
+            raise InvalidArgumentError("softplus's beta must not be zero")
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """Those that differ from their defaults."""
+        values = {field: getattr(self, field.name) for field in fields(self)[1:]}
+        return {field.name: float(value) for field, value in values.items() if value != field.default}
+
+    def __str__(self) -> str:
+        return ",".join([self.name, *(f"{name}:{value!r}" for name, value in self.parameters.items())])
+
+    @staticmethod
+    def parse(text: str) -> Activation:
+        """Reads the likes of `gelu` and `relu,upper:6`."""
+        name, *settings = text.split(",")
+        try:
+            return Activation(name, **{key: float(value) for key, value in (each.split(":") for each in settings)})
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"{text!r} is no activation: expected the likes of relu,upper:6") from None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The definition, in PyTorch's operators."""
+        definitions: dict[str, Callable[[Tensor], Tensor]] = {
+            "identity": lambda x: x,
+            "relu": self._relu,
+            "elu": lambda x: functional.elu(x, self.alpha),
+            "gelu": functional.gelu,
+            "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+            "silu": lambda x: functional.silu(x) if self.beta == 1 else x * torch.sigmoid(self.beta * x),
+            "sigmoid": torch.sigmoid,
+            "tanh": torch.tanh,
+            "softplus": lambda x: functional.softplus(x, self.beta),
+            "abs": torch.abs,
+        }
+        return definitions[self.name](x)
+
+    def _relu(self, x: Tensor) -> Tensor:
+        below = self.lower + self.slope * (x - self.lower) if self.slope else self.lower
+        return torch.where(x <= self.lower, below, torch.where(x >= self.upper, self.upper, x))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`scale` and `bias` have one entry per channel; `residual` has the output's shape."""
+
+    scale: TensorSpec | None = None
+    bias: TensorSpec | None = None
+    residual: TensorSpec | None = None
+    activation: Activation = Activation()
+
+    @property
+    def operands(self) -> dict[str, TensorSpec]:
+        named = {"scale": self.scale, "bias": self.bias, "residual": self.residual}
+        return {name: spec for name, spec in named.items() if spec is not None}
+
+    def __bool__(self) -> bool:
+        return self != Epilogue()

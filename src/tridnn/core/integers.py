@@ -1,0 +1,14 @@
+"""Integer arithmetic for tiling."""
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return cdiv(value, multiple) * multiple
+
+
+def power_of_two(value: int, least: int = 1, most: int = 2**63) -> int:
+    """The smallest power of two that covers `value`, kept between two others."""
+    return min(max(1 << max(value - 1, 0).bit_length(), least), most)

@@ -1,0 +1,117 @@
+"""What a solver hands back: launches over named buffers. It describes work and never runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tridnn.core.integers import round_up
+from tridnn.core.tensors import ALIGNMENT, TensorSpec, dense_strides
+
+SCRATCH_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class View(TensorSpec):
+    """Part of a named buffer: an operand of the problem, or scratch. A kernel receives a pointer to its start."""
+
+    buffer: str = ""
+    offset: int = 0  # in elements
+
+    @staticmethod
+    def whole(buffer: str, spec: TensorSpec) -> View:
+        return View(spec.shape, spec.strides, spec.dtype, spec.aligned, buffer)
+
+    @staticmethod
+    def scratch(buffer: str, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> View:
+        return View(tuple(shape), dense_strides(shape, channels_last), dtype, buffer=buffer)
+
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.dtype.itemsize
+
+    def shifted(self, elements: int) -> View:
+        aligned = self.aligned and elements * self.dtype.itemsize % ALIGNMENT == 0
+        return replace(self, offset=self.offset + elements, aligned=aligned)
+
+    def narrow(self, dim: int, start: int, length: int) -> View:
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return replace(self, shape=shape).shifted(start * self.strides[dim])
+
+    def flip(self, dim: int) -> View:
+        strides = (*self.strides[:dim], -self.strides[dim], *self.strides[dim + 1 :])
+        return replace(self, strides=strides).shifted((self.shape[dim] - 1) * self.strides[dim])
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A compile-time value inside a tuple. A kernel's own `tl.constexpr` parameters need no wrapping."""
+
+    value: Hashable
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A run-time integer, and what the compiler may assume of it. Of a plain `int` it assumes nothing."""
+
+    value: int
+    multiple_of: int = 1
+    wide: bool = False  # 64 bits even if 32 would hold it, because products of it may not fit
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor: copies boxes of `view`, whose last dimension is contiguous, to or from shared memory.
+
+    The kernel sees each box as rows of the last dimension, so boxes of one volume share a binary.
+    """
+
+    view: View
+    box: tuple[int, ...]
+    steps: tuple[int, ...]  # the distance between the elements that a box takes, per dimension
+    round_to_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Arguments are numbers, None, the values above, or tuples of those, named or not."""
+
+    kernel: Any  # a Triton or Gluon function
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Any]
+    warps: int = 4
+    stages: int = 1
+    cooperative: bool = False  # every program is resident at once, or the launch fails
+    early_start: bool = False  # may start while its predecessor ends: see tiles/overlap.py
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Launches in stream order, with the scratch that they need."""
+
+    launches: Sequence[Launch]
+    order: Hashable  # names the summation order: schedules of one problem that share it give the same bits
+    scratch: Sequence[View] = ()
+    atomic_addends: int = 1  # how many sums meet on one zeroed element, in no fixed order
+
+    @property
+    def deterministic(self) -> bool:
+        return self.atomic_addends <= 2  # a + b is b + a
+
+    def scratch_offsets(self) -> Iterator[tuple[View, int]]:
+        """Each scratch buffer with its place in the workspace, in bytes."""
+        offset = 0
+        for view in self.scratch:
+            yield view, offset
+            offset += round_up(view.nbytes, SCRATCH_ALIGNMENT)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max((offset + view.nbytes for view, offset in self.scratch_offsets()), default=0)

@@ -1,0 +1,1 @@
+"""From a problem to a cached Plan, and the reasons for that choice."""

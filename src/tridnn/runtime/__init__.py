@@ -1,0 +1,1 @@
+"""Turns a Schedule into work on a device: targets, launch limits, compilation and launching."""

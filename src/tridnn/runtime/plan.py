@@ -1,0 +1,135 @@
+"""A Schedule, compiled for one device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.limits import validate_launch
+from tridnn.core.problem import Candidate, Problem
+from tridnn.core.schedule import Launch
+from tridnn.core.tensors import ALIGNMENT
+from tridnn.runtime.devices import target_of
+from tridnn.runtime.signature import Signature
+
+Launcher = Callable[[Mapping[str, int], int], None]  # takes each buffer's address, and the stream
+
+
+def _launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
+    # Each backend is imported only where it runs: they need Triton, and the interpreter needs NumPy.
+    if device.type != "cuda":
+        from tridnn.runtime.interpreter import interpret
+
+        return [functools.partial(interpret, launch) for launch in launches]
+
+    from tridnn.runtime.compiler import compile_kernel
+    from tridnn.runtime.cuda import CudaLauncher
+    from tridnn.runtime.hip import HipLauncher
+
+    target, signatures = target_of(device), [Signature.of(launch) for launch in launches]
+    with ThreadPoolExecutor() as pool:
+        builds = {signature: pool.submit(compile_kernel, signature, target) for signature in set(signatures)}
+    compiled = [(launch, builds[signature].result()) for launch, signature in zip(launches, signatures, strict=True)]
+    with torch.cuda.device(device):
+        return [HipLauncher(*each) if target.is_amd else CudaLauncher(*each, device.index) for each in compiled]
+
+
+class Plan:
+    """One candidate for one problem, ready to launch. It holds no tensors, and threads may share it."""
+
+    def __init__(self, problem: Problem, candidate: Candidate, device: torch.device) -> None:
+        schedule = candidate.schedule
+        assert schedule is not None
+        for launch in schedule.launches:
+            validate_launch(launch, target_of(device))
+        self.problem, self.candidate, self.device = problem, candidate, device
+        self.workspace_bytes = schedule.workspace_bytes
+        self.label = (str(problem), candidate.solver)
+        self.input_count = len(problem.inputs)
+        self._operand_names = (*problem.inputs, *problem.outputs)
+        self._output_specs = tuple(problem.outputs.values())
+        self._scratch_offsets = [(view.buffer, offset) for view, offset in schedule.scratch_offsets()]
+        self._launchers = _launchers(schedule.launches, device)
+        self._gpu = device.index if device.type == "cuda" else None
+
+    def __repr__(self) -> str:
+        return f"Plan({self.problem}: {self.candidate} on {self.device})"
+
+    def run(
+        self,
+        *inputs: Tensor,
+        out: Tensor | Sequence[Tensor] | None = None,
+        workspace: Tensor | None = None,
+        **named_inputs: Tensor,
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Checks the tensors, launches on the current stream, and returns the output, or a tuple of several.
+
+        Inputs come in the order of `problem.inputs`, or by name. Given `out` and `workspace`, it allocates nothing.
+        """
+        names = list(self.problem.inputs)
+        if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
+            raise InvalidArgumentError(f"this plan takes the inputs {', '.join(names)}")
+        inputs += tuple(named_inputs[name] for name in names[len(inputs) :])
+        outputs = self.new_outputs() if out is None else [out] if isinstance(out, Tensor) else list(out)
+        self.check(inputs, outputs, workspace)
+        self.execute(inputs, outputs, workspace)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def check(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None) -> None:
+        """Raises unless these tensors are what the plan was built for."""
+        if len(outputs) != len(self._output_specs):
+            raise InvalidArgumentError(f"this plan writes the outputs {', '.join(self.problem.outputs)}")
+        specs = (*self.problem.inputs.values(), *self._output_specs)
+        tensors = dict(zip(self._operand_names, (*inputs, *outputs), strict=True))
+        for (name, tensor), spec in zip(tensors.items(), specs, strict=True):
+            if fault := spec.mismatch(tensor):
+                raise InvalidArgumentError(f"{name} {fault}")
+        spans = {name: (tensors[name].data_ptr(), spec.nbytes) for name, spec in zip(tensors, specs, strict=True)}
+        if workspace is not None and self.workspace_bytes:
+            if workspace.nbytes < self.workspace_bytes:
+                raise InvalidArgumentError(f"workspace has {workspace.nbytes} bytes, and needs {self.workspace_bytes}")
+            if not workspace.is_contiguous() or workspace.data_ptr() % ALIGNMENT:
+                raise InvalidArgumentError(f"workspace must be contiguous, and aligned to {ALIGNMENT} bytes")
+            tensors["workspace"], spans["workspace"] = workspace, (workspace.data_ptr(), self.workspace_bytes)
+        for name, tensor in tensors.items():
+            if tensor.device != self.device:
+                raise InvalidArgumentError(f"{name} is on {tensor.device}, and the plan on {self.device}")
+        _check_disjoint(spans, written=spans.keys() - self.problem.inputs.keys())
+
+    def new_outputs(self) -> list[Tensor]:
+        return [spec.empty(self.device) for spec in self._output_specs]
+
+    def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None = None) -> None:
+        """Launches with no checks, for callers that chose this plan by these very tensors."""
+        buffers = dict(zip(self._operand_names, map(Tensor.data_ptr, (*inputs, *outputs)), strict=True))
+        if self._scratch_offsets:
+            if workspace is None:
+                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
+            start = workspace.data_ptr()
+            for name, offset in self._scratch_offsets:
+                buffers[name] = start + offset
+        self.launch(buffers)
+
+    def launch(self, buffers: Mapping[str, int]) -> None:
+        """Launches on the address of each operand and scratch buffer."""
+        gpu = self._gpu
+        if gpu is not None and gpu != torch._C._cuda_getDevice():
+            with torch.cuda.device(gpu):
+                self.launch(buffers)
+            return
+        stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+        for launcher in self._launchers:
+            launcher(buffers, stream)
+
+
+def _check_disjoint(spans: Mapping[str, tuple[int, int]], written: set[str]) -> None:
+    for name in sorted(written):
+        start, length = spans[name]
+        for other, (other_start, other_length) in spans.items():
+            if other != name and max(start, other_start) < min(start + length, other_start + other_length):
+                raise InvalidArgumentError(f"{name} is written, and shares memory with {other}")

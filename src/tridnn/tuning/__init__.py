@@ -1,0 +1,1 @@
+"""The search for the quickest right answer: redzones, verification, timing and records."""
