@@ -1,0 +1,1 @@
+"""One folder per primitive: its problem, reference, solvers and functions."""

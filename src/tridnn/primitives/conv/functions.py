@@ -1,0 +1,111 @@
+"""The public convolutions, with the signatures of torch.nn.functional and torch.ops.aten."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.planner.routing import autocast, served_by_kernels
+from tridnn.primitives.conv import autograd, fallback
+from tridnn.primitives.conv.geometry import Geometry, Padding, Sizes
+from tridnn.primitives.conv.problem import ConvProblem
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    """As `torch.ops.aten.convolution`."""
+    geometry = Geometry.of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    input, weight, bias = autocast(input, weight, bias)
+    if bias is not None and bias.dtype != input.dtype:
+        raise InvalidArgumentError(f"the operands must have one dtype: input is {input.dtype}, bias is {bias.dtype}")
+    if served_by_kernels("convolution", input, weight, bias):
+        return autograd.convolve(input, weight, bias, geometry)
+    ConvProblem.describe("forward", geometry, input, weight, bias=bias)  # for its errors, which name the cause
+    return fallback.convolve(input, weight, bias, geometry)
+
+
+def convolution_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias_sizes: Sequence[int] | None,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    output_mask: Sequence[bool],
+) -> autograd.Gradients:
+    """As `torch.ops.aten.convolution_backward`: the gradients of input, weight and bias that the mask asks for."""
+    geometry = Geometry.of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    if len(output_mask) != 3:
+        raise InvalidArgumentError(f"output_mask must have three entries, not {len(output_mask)}")
+    if served_by_kernels("convolution_backward", grad_output, input, weight):
+        return autograd.gradients(grad_output, input, weight, geometry, output_mask)
+    ConvProblem.describe("backward_data", geometry, input, weight, grad_output)
+    return fallback.gradients(grad_output, input, weight, geometry, output_mask)
+
+
+def batched(rank: int, input: Tensor, weight: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Calls `function` on an input that has a batch dimension, whether or not `input` does."""
+    if weight.dim() != rank + 2 or input.dim() not in (rank + 1, rank + 2):
+        raise InvalidArgumentError(
+            f"a {rank}-D convolution takes an input of {rank + 1} or {rank + 2} dimensions and a weight of "
+            f"{rank + 2}, not shapes {tuple(input.shape)} and {tuple(weight.shape)}"
+        )
+    return function(input) if input.dim() == rank + 2 else function(input.unsqueeze(0)).squeeze(0)
+
+
+def _plain(rank: int) -> Callable[..., Tensor]:
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        settings = (stride, padding, dilation, False, 0, groups)
+        return batched(rank, input, weight, lambda x: convolution(x, weight, bias, *settings))
+
+    return _named(conv, f"conv{rank}d", "Padding may also be 'causal', or a (before, after) pair per axis.")
+
+
+def _transposed(rank: int) -> Callable[..., Tensor]:
+    def conv_transpose(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        settings = (stride, padding, dilation, True, output_padding, groups)
+        return batched(rank, input, weight, lambda x: convolution(x, weight, bias, *settings))
+
+    return _named(conv_transpose, f"conv_transpose{rank}d", "Padding may also be a (before, after) pair per axis.")
+
+
+def _named(function: Callable[..., Tensor], name: str, remark: str) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"As `torch.nn.functional.{name}`. {remark}"
+    return function
+
+
+conv1d, conv2d, conv3d = map(_plain, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))

@@ -1,0 +1,98 @@
+"""Copies between layouts at memory speed, for solvers that want an operand in another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from tridnn.core.integers import cdiv, power_of_two
+from tridnn.core.limits import chunked
+from tridnn.core.schedule import Constant, Integer, Launch, View
+from tridnn.core.target import Target
+from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, strided, unravel, vector_length
+from tridnn.tiles.overlap import await_predecessor, can_start_early
+
+_TILE_ELEMENTS = 4096
+
+
+@triton.jit
+def copy_padded(
+    source: Strided,
+    result: Strided,
+    source_sizes: tl.tuple,
+    result_sizes: tl.tuple,
+    shift: tl.tensor,
+    tiles: tl.tuple,
+    first_program: tl.tensor,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    EARLY_START: tl.constexpr,
+) -> None:
+    """One program owns PIXELS positions and CHANNELS channels of the result. Where the source ends, it writes zeros."""
+    pixel_tile, g, channel_tile = unravel(first_program + tl.program_id(0), tiles)
+    pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)[:, None]
+    n, d, h, w = unravel(pixel, (result_sizes[0], result_sizes[1], result_sizes[2], result_sizes[3]))
+    c = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    is_result = (n < result_sizes[0]) & (c < result_sizes[4])
+    is_source = is_result & (w >= shift) & (w - shift < source_sizes[0]) & (c < source_sizes[1])
+    await_predecessor(EARLY_START)
+    values = tl.load(address(source, (n, g, c, d, h, w - shift)), is_source, 0.0)
+    tl.store(address(result, (n, g, c, d, h, w)), values.to(result.base.dtype.element_ty), is_result)
+
+
+@triton.jit
+def fill_zeros(buffer: tl.tensor, count: tl.tensor, first_program: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+    element = (first_program + tl.program_id(0)) * ELEMENTS + tl.arange(0, ELEMENTS)
+    tl.store(buffer + element, 0.0, element < count)
+
+
+def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Launch]:
+    """`result` may have more channels and a longer last axis, along which the source starts at `shift`."""
+    if shift == 0 and source.shape[3:] == result.shape[3:]:
+        source, result = merge_into_last_axis([source, result], dims=(4, 3))
+    wide, early_start = needs_wide_indices([source, result]), can_start_early(target)
+    samples, groups, channels, depth, height, width = result.shape
+    vector, channel_tile = vector_length(source), power_of_two(channels, 2, 64)
+    pixel_tile = min(_TILE_ELEMENTS // channel_tile, 512)
+    tiles = (cdiv(samples * depth * height * width, pixel_tile), groups, cdiv(channels, channel_tile))
+    # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
+    row_vector = vector if 1 in (source.strides[5], result.strides[5]) else 1
+    outer = (Integer(size, wide=wide) for size in (samples, depth, height))
+    arguments = {
+        "source": strided(source, wide),
+        "result": strided(result, wide),
+        "source_sizes": (hinted(source.shape[5], row_vector, wide), hinted(source.shape[2], vector, wide)),
+        "result_sizes": (*outer, hinted(width, row_vector, wide), hinted(channels, vector, wide)),
+        "shift": shift or Constant(0),
+        "tiles": tiles,
+        "PIXELS": pixel_tile,
+        "CHANNELS": channel_tile,
+        "EARLY_START": early_start,
+    }
+    return chunked(Launch(copy_padded, (math.prod(tiles),), arguments, early_start=early_start), target, wide)
+
+
+def clear(buffer: View, target: Target) -> list[Launch]:
+    """Zeroes a dense buffer."""
+    arguments = {"buffer": buffer, "count": buffer.numel, "ELEMENTS": 1024}
+    return chunked(Launch(fill_zeros, (cdiv(buffer.numel, 1024),), arguments), target, needs_wide_indices([buffer]))
+
+
+def merge_into_last_axis(views: Sequence[View], dims: Sequence[int]) -> list[View]:
+    """Folds each of `dims` in turn into the last axis, for as long as every view continues it evenly."""
+    for dim in dims:
+        if not all(1 in (v.shape[dim], v.shape[5]) or v.strides[dim] == v.shape[5] * v.strides[5] for v in views):
+            break
+        views = [_merged(view, dim) for view in views]
+    return list(views)
+
+
+def _merged(view: View, dim: int) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    strides[5] = strides[5] if shape[5] > 1 else strides[dim]
+    shape[dim], shape[5] = 1, shape[dim] * shape[5]
+    return replace(view, shape=tuple(shape), strides=tuple(strides))

@@ -1,0 +1,148 @@
+"""Every convolution, as one of the two sums that the kernels compute.
+
+A Correlation sums over taps and channels: it is the forward direction and, walked backwards, the data gradient.
+A FilterGradient sums over pixels. A transposed convolution only exchanges the roles of x and y.
+
+Each tensor has six dimensions: [N, G, C, D, H, W] for images, and [K, G, C, T, R, S] for filters. G counts the
+groups, and C and K the channels read and written within one. Missing spatial axes come first, and have size 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tridnn.core.epilogue import Activation
+from tridnn.core.integers import cdiv
+from tridnn.core.schedule import View
+from tridnn.core.target import Target
+from tridnn.primitives.conv.problem import ConvProblem
+from tridnn.tiles.indexing import needs_wide_indices
+
+SPACE = (3, 4, 5)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Along one axis, feature position p and tap t meet image position `p * stride + t * dilation - pad`."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """result = epilogue(source * weights). `backwards`, the source is the feature map and the result the image."""
+
+    source: View
+    weights: View
+    result: View
+    axes: tuple[Axis, ...]
+    backwards: bool = False
+    tf32: bool = False
+    padding_mode: str = "zeros"
+    epilogue: Mapping[str, View] = field(default_factory=dict)
+    activation: Activation = Activation()  # noqa: RUF009 - frozen
+
+    @staticmethod
+    def of(problem: ConvProblem, target: Target) -> Correlation:
+        source, _, *epilogue = problem.inputs
+        (result,) = problem.outputs
+        backwards = problem.geometry.transposed == (problem.direction == "forward")
+        weights = _filter(problem, "w")
+        return Correlation(
+            grouped(problem, source),
+            weights.permute(2, 1, 0, *SPACE) if backwards else weights,
+            grouped(problem, result),
+            _axes(problem),
+            backwards,
+            problem.tf32 and target.has_tf32,
+            problem.geometry.padding_mode,
+            {name: grouped(problem, name) if name == "residual" else problem.view(name) for name in epilogue},
+            problem.epilogue.activation,
+        )
+
+    @property
+    def phases(self) -> tuple[int, ...]:
+        """Walked backwards, result positions fall into `stride` classes, and each meets only some of the taps."""
+        return tuple(axis.stride if self.backwards else 1 for axis in self.axes)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The samples, then the result positions of one phase along each axis."""
+        return (self.result.shape[0], *map(cdiv, self.result.shape[3:], self.phases))
+
+    @property
+    def wide(self) -> bool:
+        views = (self.source, self.weights, self.result, *self.epilogue.values())
+        return needs_wide_indices(views, *_coordinate_bounds(self.axes, self.source, self.result))
+
+
+@dataclass(frozen=True)
+class FilterGradient:
+    """result[k, g, c, tap] = the sum over samples and positions of feature[k] * image[c], shifted by the tap."""
+
+    image: View
+    feature: View
+    result: View
+    axes: tuple[Axis, ...]
+    tf32: bool = False
+    padding_mode: str = "zeros"
+
+    @staticmethod
+    def of(problem: ConvProblem, target: Target) -> FilterGradient:
+        image, feature = ("dy", "x") if problem.geometry.transposed else ("x", "dy")
+        return FilterGradient(
+            grouped(problem, image),
+            grouped(problem, feature),
+            _filter(problem, "dw"),
+            _axes(problem),
+            problem.tf32 and target.has_tf32,
+            problem.geometry.padding_mode,
+        )
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return (self.feature.shape[0], *self.feature.shape[3:])
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.positions)
+
+    @property
+    def wide(self) -> bool:
+        views = (self.image, self.feature, self.result)
+        return needs_wide_indices(views, *_coordinate_bounds(self.axes, self.image, self.feature))
+
+
+def grouped(problem: ConvProblem, operand: str) -> View:
+    view = problem.view(operand)
+    return view.unsqueeze(2, 5 - len(view.shape)).unflatten(1, problem.geometry.groups)
+
+
+def _filter(problem: ConvProblem, operand: str) -> View:
+    view = problem.view(operand)
+    view = view.unsqueeze(2, 5 - len(view.shape)).unflatten(0, problem.geometry.groups).permute(1, 0, 2, *SPACE)
+    for dim in SPACE if problem.geometry.flip else ():
+        view = view.flip(dim)
+    return view
+
+
+def _axes(problem: ConvProblem) -> tuple[Axis, ...]:
+    geometry = problem.geometry
+    given = zip(problem.w.shape[2:], geometry.stride, geometry.dilation, geometry.pad_before, strict=True)
+    axes = tuple(Axis(taps, stride, dilation if taps > 1 else 1, pad) for taps, stride, dilation, pad in given)
+    return (Axis(),) * (3 - len(axes)) + axes
+
+
+def _coordinate_bounds(axes: tuple[Axis, ...], one: View, other: View) -> list[int]:
+    """Padding, dilation and stride can take a coordinate far past the tensors, and finding a phase squares a stride."""
+    sizes = map(min, one.shape[3:], other.shape[3:])
+    return [(size + axis.stride) * axis.stride + axis.reach + axis.pad for size, axis in zip(sizes, axes, strict=True)]

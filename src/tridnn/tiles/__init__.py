@@ -1,0 +1,1 @@
+"""Device code that kernels share, with the arguments that it takes."""

@@ -1,0 +1,64 @@
+"""Strided tensors inside a kernel, and the index arithmetic that reaches their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tridnn.core.schedule import Constant, Integer, View
+from tridnn.core.tensors import ALIGNMENT, TensorSpec
+
+# Short of 2^31, so that a tile that overhangs the end still has indices that fit.
+NARROW_LIMIT = 2**31 - 2**20
+
+
+def needs_wide_indices(specs: Iterable[TensorSpec], *other_bounds: int) -> bool:
+    return max([*other_bounds, *(max(spec.span, spec.numel) for spec in specs)]) > NARROW_LIMIT
+
+
+def hinted(value: int, vector: int, wide: bool = False) -> Integer:
+    """A run-time size or stride. Whether it keeps whole vectors aligned is all that reaches the compiler."""
+    return Integer(value, vector if value % vector == 0 else 1, wide)
+
+
+def vector_length(spec: TensorSpec) -> int:
+    return ALIGNMENT // spec.dtype.itemsize
+
+
+class Strided(NamedTuple):
+    base: Any
+    strides: Any
+
+
+def strided(view: View, wide: bool = False) -> Strided:
+    """`view` as a kernel argument. With `wide`, offsets into it have 64 bits."""
+    vector = vector_length(view)
+    strides = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
+    return Strided(view, tuple(Constant(1) if stride == 1 else hinted(stride, vector, wide) for stride in strides))
+
+
+@triton.jit
+def address(tensor: Strided, index: tl.tuple) -> Any:
+    """The pointers to `tensor[index]`. The entries of `index` broadcast against each other."""
+    offset = index[0] * tensor.strides[0]
+    for dim in tl.static_range(1, len(index)):
+        offset = offset + index[dim] * tensor.strides[dim]
+    return tensor.base + offset
+
+
+@triton.jit
+def unravel(flat: tl.tensor, sizes: tl.tuple) -> Any:
+    """The coordinates of `flat` in a row-major grid. Past its end, the first coordinate is past its size."""
+    index = ()  # type: Any
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        index = (flat % sizes[dim],) + index
+        flat = flat // sizes[dim]
+    return (flat,) + index
+
+
+@triton.jit
+def cdiv(dividend: tl.tensor, divisor: tl.tensor) -> Any:
+    return (dividend + (divisor - 1)) // divisor

@@ -1,0 +1,34 @@
+"""Products and sums whose precision and order are fixed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# Matrix units round towards zero as they accumulate, so a sum shrinks by about 1e-4 over this many terms.
+# A longer one is cut into runs, which are added with ordinary rounding.
+LONGEST_RUN = 2**16
+
+
+@triton.constexpr_function
+def accumulator_type(dtype: Any) -> Any:
+    return tl.float64 if dtype == tl.float64 else tl.float32
+
+
+@triton.jit
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> Any:
+    return tl.dot(left, right, total, input_precision="tf32" if TF32 else "ieee", out_dtype=total.dtype)
+
+
+@triton.jit
+def sum_rows(tile: tl.tensor) -> Any:
+    """Sums a 2-D tile over its rows, half onto half.
+
+    `tl.sum` adds in an order that follows the tile's layout, and so the alignment of the pointers that it came from.
+    """
+    if tile.shape[0] == 1:
+        return tl.sum(tile, 0)
+    else:  # noqa: RET505 - Triton would go on to compile what follows a return
+        return sum_rows(tl.sum(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), 0))

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Kernels that are defined under TRITON_INTERPRET cannot be compiled, and one process runs every tier.
+os.environ.pop("TRITON_INTERPRET", None)
+
+from tridnn.core.problem import Problem
+from tridnn.planner.calls import forget_plans
+
+for kind in Problem.kinds().values():
+    kind.solvers()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    """Each test has its own seed, tuning records and plans, and the interpreter if it is marked for it."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("TRIDNN_CACHE_DIR", str(tmp_path / "records"))
+    forget_plans()
+    if request.node.get_closest_marker("interpreter"):
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request):
+    """Runs a test in the interpreter, and on the GPU where there is one."""
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
