@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
+import torch
 from torch import Tensor
 
+from tridnn.core.driver import DriverCommand
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.integers import power_of_two
 from tridnn.core.schedule import Schedule, View
 from tridnn.core.target import Target
-from tridnn.core.tensors import TensorSpec
+from tridnn.core.tensors import DTYPE_NAMES, TensorSpec
+from tridnn.core.trials import Trial, real_values
+
+# Wide enough for a few roundings of intermediate values. That of fp32 still catches TF32.
+_USUAL_TOLERANCES = {"bf16": 2**-6, "fp16": 2**-9, "tf32": 2**-7, "fp32": 2**-15, "fp64": 2**-40}
 
 
 class Solver(Protocol):
@@ -34,10 +41,16 @@ class Solver(Protocol):
     def schedule(self, problem: Any, target: Target, config: Any) -> Schedule: ...
 
 
+def nearby(size: int) -> int:
+    """The size that stands for its neighbours in a record's key: 65 to 128 give 128."""
+    return power_of_two(size) if size else 0
+
+
 class Problem(ABC):
     """A frozen description of one call, valid by construction. `str` gives a line that `parse` reads back."""
 
     primitive: ClassVar[str]  # the first word of the text form
+    driver_commands: ClassVar[tuple[str, ...]] = ()  # the MIOpenDriver commands that `from_driver` reads
     direction: str
 
     @property
@@ -74,6 +87,44 @@ class Problem(ABC):
     @abstractmethod
     def from_words(cls, words: Sequence[str]) -> Self:
         """Reads the text form, less its first word."""
+
+    @classmethod
+    def from_driver(cls, command: DriverCommand) -> Sequence[Self]:
+        """The problems that one of `driver_commands` runs."""
+        raise InvalidArgumentError(f"tridnn has no {command.base} primitive")
+
+    @property
+    def precision(self) -> str:
+        """Of the arithmetic: "fp16", "bf16", "tf32", "fp32" or "fp64"."""
+        return "tf32" if getattr(self, "tf32", False) else DTYPE_NAMES[next(iter(self.inputs.values())).dtype]
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The operands as a reader knows them."""
+        return {name: spec.shape for name, spec in {**self.inputs, **self.outputs}.items()}
+
+    @property
+    def least_traffic(self) -> int:
+        """Bytes that any solver must read or write."""
+        specs = (*self.inputs.values(), *self.outputs.values())
+        return sum(min(spec.numel, spec.span) * spec.dtype.itemsize for spec in specs)
+
+    @property
+    def record_key(self) -> str:
+        """Problems with one key share a tuning record. Put batch sizes and lengths through `nearby`."""
+        return str(self)
+
+    def trials(self, generator: torch.Generator) -> Iterator[Trial]:
+        """What solvers are checked on, made on the generator's device. Repeated bits are checked on the last.
+
+        So the last must hold real data: integers sum alike in any order.
+        """
+        inputs = [real_values(spec, generator) for spec in self.inputs.values()]
+        yield Trial("real data", inputs, _USUAL_TOLERANCES[self.precision])
+
+    def vendor_call(self, inputs: Sequence[Tensor]) -> Callable[[], object] | None:
+        """The same work by PyTorch's own operator, for benchmarks to time; None where it has none."""
+        return None
 
     def view(self, operand: str) -> View:
         return View.whole(operand, {**self.inputs, **self.outputs}[operand])

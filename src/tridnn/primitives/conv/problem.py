@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,11 +11,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tridnn.core.driver import DriverCommand
 from tridnn.core.epilogue import Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.problem import Problem, Solver
+from tridnn.core.problem import Problem, Solver, nearby
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
-from tridnn.primitives.conv import reference, text
+from tridnn.core.trials import Trial
+from tridnn.primitives.conv import driver, reference, text, trials, vendor
 from tridnn.primitives.conv.geometry import Geometry, Padding, Sizes
 from tridnn.primitives.conv.layout import gives_channels_last
 
@@ -40,6 +42,7 @@ class ConvProblem(Problem):
     """`x`, `w` and `y` describe the layer's input, weight and output, or their gradients, whatever the direction."""
 
     primitive: ClassVar[str] = "conv"
+    driver_commands: ClassVar[tuple[str, ...]] = ("conv", "CBAInfer")
 
     direction: str
     x: TensorSpec
@@ -146,6 +149,36 @@ class ConvProblem(Problem):
             return self.y.numel
         return 2 * (self.x if self.geometry.transposed else self.y).numel * math.prod(self.w.shape[1:])
 
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        operands = {"x": self.x, "w": self.w, "y": self.y, **self.epilogue.operands}
+        return {name: spec.shape for name, spec in operands.items()}
+
+    @property
+    def least_traffic(self) -> int:
+        if "x" not in self.inputs or self.geometry.transposed:
+            return super().least_traffic
+        # A stride that is longer than the filter steps over part of the input.
+        read = math.prod(self.x.shape[:2] + self.y.shape[2:] + self.w.shape[2:])
+        return super().least_traffic - max(min(self.x.numel, self.x.span) - read, 0) * self.dtype.itemsize
+
+    @property
+    def record_key(self) -> str:
+        """The text form, with the batch and the image rounded up, and only the kind of their layouts."""
+        batch, channels, *image = self.x.shape
+        sizes = "x".join(map(str, (nearby(batch), channels, *map(nearby, image))))
+        operands = {"x": self.x, "y": self.y, "residual": self.epilogue.residual}
+        words = [word for word in str(self).split() if word.partition("=")[0] not in operands]
+        layouts = [f"{name}:{_layout_kind(spec)}" for name, spec in operands.items() if spec]
+        return " ".join([*words[:3], f"x~{sizes}", *words[3:], *layouts])
+
+    def trials(self, generator: torch.Generator) -> Iterator[Trial]:
+        yield trials.on_integers(self, generator)
+        yield trials.on_real_data(self, generator)
+
+    def vendor_call(self, inputs: Sequence[Tensor]) -> Callable[[], object] | None:
+        return vendor.call(self, dict(zip(self.inputs, inputs, strict=True)))
+
     def with_batch(self, batch: int) -> ConvProblem:
         """The same layer on another number of samples, with dense and aligned operands."""
         x, y = (spec.densified((batch, *spec.shape[1:])) for spec in (self.x, self.y))
@@ -172,11 +205,21 @@ class ConvProblem(Problem):
     def from_words(cls, words: Sequence[str]) -> ConvProblem:
         return cls(**text.read(words))
 
+    @classmethod
+    def from_driver(cls, command: DriverCommand) -> Sequence[ConvProblem]:
+        return [cls(**fields) for fields in driver.read(command)]
+
     def __str__(self) -> str:
         return f"{self.primitive} {text.write(self)}"
 
     def __repr__(self) -> str:
         return f"<ConvProblem {self}>"
+
+
+def _layout_kind(spec: TensorSpec) -> str:
+    order = "last" if spec.channels_last else "first"
+    gaps, alignment = "" if spec.span == spec.numel else ":strided", "" if spec.aligned else ":misaligned"
+    return f"{order}:{DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
 
 
 def _check_same_dtype(dtypes: Mapping[str, torch.dtype]) -> None:

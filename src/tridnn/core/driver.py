@@ -1,0 +1,98 @@
+"""MIOpenDriver's command lines: `[prefix] BASE (FLAG VALUE)*`. Each primitive says what its own flags mean."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from tridnn.core.errors import InvalidArgumentError
+
+T = TypeVar("T")
+
+_TYPES = {"": torch.float32, "fp16": torch.float16, "bfp16": torch.bfloat16, "fp64": torch.float64}
+_BASE = re.compile(r"(\w+?)(b?fp\d+|int8(?:x4)?|)")
+_PROGRAM = re.compile(r"MIOpenDriver(?:\.exe)?:?\s+(?=[A-Za-z]\w*(?:\s+-|\s*$))")
+# Where the program is not named, these words before a flag still make a line a command.
+_BARE = re.compile(
+    r"\s*(?:(?:\w+=\S*|miopen\w+:)\s+)*"
+    r"(?=(?:conv|CBAInfer|rnn|rnn_seq|bnorm|pool|softmax|activ|lrn|gemm|ctc|dropout|tensorop|reduce|layernorm|groupnorm)"
+    r"(?:b?fp\d+|int8(?:x4)?)?\s+-)"
+)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """A command's values by their long names, with the defaults filled in."""
+
+    values: Mapping[str, str]
+
+    def __getitem__(self, name: str) -> str:
+        return self.values[name]
+
+    def integers(self, name: str) -> list[int]:
+        """`4,4,3`. The driver reads `1.` as 1."""
+        if not re.fullmatch(r"-?\d{1,18}\.?0*(,\d{1,18})*", self[name]):
+            raise InvalidArgumentError(f"--{name} must be an integer, not {self[name]!r}")
+        return [int(each.partition(".")[0]) for each in self[name].split(",")]
+
+    def integer(self, name: str) -> int:
+        first, *others = self.integers(name)
+        if others:
+            raise InvalidArgumentError(f"--{name} must be one integer, not {self[name]!r}")
+        return first
+
+    def number(self, name: str) -> float:
+        try:
+            return float(self[name])
+        except ValueError:
+            raise InvalidArgumentError(f"--{name} must be a number, not {self[name]!r}") from None
+
+    def choice(self, name: str, meanings: Mapping[str, T]) -> T:
+        if (value := self[name].removesuffix(".")) not in meanings:
+            raise InvalidArgumentError(f"--{name} must be one of {', '.join(filter(None, meanings))}, not {value!r}")
+        return meanings[value]
+
+
+@dataclass(frozen=True)
+class DriverCommand:
+    prefix: str  # where old logs name the direction
+    base: str  # such as "conv" or "rnn_seq"
+    type_suffix: str
+    words: Sequence[str]
+
+    @staticmethod
+    def find(line: str) -> DriverCommand | None:
+        """The command in a line of a log, or None where the line is about something else."""
+        start = _PROGRAM.search(line) or _BARE.match(line)
+        if start is None:
+            return None
+        name, *words = line[start.end() :].split()
+        base = _BASE.fullmatch(name)
+        return base and DriverCommand(line[: start.end()], base[1], base[2], words)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.type_suffix not in _TYPES:
+            raise InvalidArgumentError(f"tridnn has no {self.type_suffix} type")
+        return _TYPES[self.type_suffix]
+
+    def flags(self, defaults: Mapping[str, object], ignored: str = "") -> Flags:
+        """Reads the flags; the last repeat wins. A flag that is in neither argument is an error.
+
+        A key of `defaults` lists one flag's spellings, the long one last: `"-n --batchsize"`. `ignored` lists the
+        spellings of those that steer the driver and not the problem: `"-i --iter -V --verify"`.
+        """
+        names = {spelling: key.rpartition("--")[2] for key in defaults for spelling in key.split()}
+        values = {key.rpartition("--")[2]: str(default) for key, default in defaults.items()}
+        if len(self.words) % 2:
+            raise InvalidArgumentError(f"every flag takes one value, and {self.words[-1]!r} is left over")
+        for flag, value in zip(self.words[::2], self.words[1::2], strict=True):
+            if flag in names:
+                values[names[flag]] = value
+            elif flag not in ignored.split():
+                raise InvalidArgumentError(f"{self.base} has no flag {flag!r} that tridnn knows")
+        return Flags(values)
