@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import threading
 
 from tridnn.runtime.plan import Plan
 
-served: Counter[tuple[str, str]] = Counter()  # by problem and solver
-fallbacks: Counter[tuple[str, str]] = Counter()  # calls left to PyTorch, by operation and reason
+MAX_LAYERS = 16_384  # a server may meet new shapes for ever
+FURTHER_LAYERS = "(further layers)"
+
+Counts = dict[tuple[str, str], int]
+
+served: Counts = {}  # by problem and solver
+fallbacks: Counts = {}  # calls left to PyTorch, by layer and reason
+
+_lock = threading.Lock()
 
 
 def count_served(plan: Plan) -> None:
-    served[plan.label] += 1
+    try:
+        served[plan.label] += 1
+    except KeyError:
+        _count(served, *plan.label, "(any)")
 
 
-def count_fallback(operation: str, reason: str) -> None:
-    fallbacks[operation, reason] += 1
+def count_fallback(layer: str, reason: str) -> None:
+    _count(fallbacks, layer, reason, "(various reasons)")
+
+
+def _count(counts: Counts, layer: str, outcome: str, pooled_outcome: str) -> None:
+    with _lock:
+        key = (layer, outcome)
+        if key not in counts and len(counts) >= MAX_LAYERS:
+            key = (FURTHER_LAYERS, pooled_outcome)
+        counts[key] = counts.get(key, 0) + 1

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,32 +16,65 @@ from tridnn.planner.ledger import count_fallback
 from tridnn.runtime.devices import common_device, runs_kernels
 
 
+class _ThisThread(threading.local):
+    wants_pytorch = False
+
+
+this_thread = _ThisThread()
+
+
+@contextmanager
+def pytorch_operators() -> Iterator[None]:
+    """Within it, this thread's calls of PyTorch's operators reach PyTorch, even under `enable()`."""
+    outer, this_thread.wants_pytorch = this_thread.wants_pytorch, True
+    try:
+        yield
+    finally:
+        this_thread.wants_pytorch = outer
+
+
 def autocast(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
     """The tensors as PyTorch's autocast would hand them to a matrix product."""
     tensors = (first, *others)
-    if not torch._C._is_any_autocast_enabled() or first.is_meta or not torch.is_autocast_enabled(first.device.type):
+    kind = "cuda" if first.is_cuda else first.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
-    dtype = torch.get_autocast_dtype(first.device.type)
+    dtype = torch.get_autocast_dtype(kind)
     return tuple(t.to(dtype) if t is not None and t.is_floating_point() and t.itemsize < 8 else t for t in tensors)
 
 
-def served_by_kernels(operation: str, *tensors: Tensor | None) -> bool:
-    """False where the caller must hand the call to PyTorch, which is then counted."""
+def obstacle(*tensors: Tensor | None) -> str | None:
+    """Why our kernels cannot take these tensors, or None."""
     device = common_device(tensors)
     if not runs_kernels(device):
-        fall_back(operation, f"the tensors are on {device.type}, and the kernels run on a GPU or in the interpreter")
-        return False
+        return f"the tensors are on {device.type}, and the kernels run on a GPU or in the interpreter"
     if not all(tensor is None or _holds_plain_data(tensor) for tensor in tensors):
-        fall_back(operation, "a tensor is sparse, lazily negated, or of a subclass that handles its own operators")
-        return False
-    return True
+        return "a tensor is sparse, lazily negated, or of a subclass that handles its own operators"
+    return None
 
 
-def fall_back(operation: str, reason: str) -> None:
-    """Counts a call that PyTorch is about to serve in our place, or refuses it under `strict`."""
-    if current_options().strict:
-        raise NoSolverError(f"{operation} would fall back to PyTorch, which strict forbids: {reason}")
-    count_fallback(operation, reason)
+def served_by_kernels(layer: str, *tensors: Tensor | None) -> bool:
+    """False where the caller must hand the call to PyTorch, which is then counted."""
+    if reason := obstacle(*tensors):
+        fall_back(layer, reason)
+    return reason is None
+
+
+def fall_back(layer: str, reason: str) -> None:
+    """Counts a call that PyTorch serves in our place, or refuses it where the options ask for more than that gives."""
+    options = current_options()
+    if options.strict:
+        objection = "which strict forbids"
+    elif options.batch_invariant:
+        objection = "which does not promise batch-invariant results"
+    elif options.deterministic and not (
+        torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    ):
+        objection = "which promises deterministic results only under torch.use_deterministic_algorithms(True)"
+    else:
+        count_fallback(layer, reason)
+        return
+    raise NoSolverError(f"`{layer}` would fall back to PyTorch, {objection}: {reason}")
 
 
 def _holds_plain_data(tensor: Tensor) -> bool:

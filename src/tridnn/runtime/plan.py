@@ -13,14 +13,25 @@ from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.limits import validate_launch
 from tridnn.core.problem import Candidate, Problem
 from tridnn.core.schedule import Launch
+from tridnn.core.target import Target
 from tridnn.core.tensors import ALIGNMENT
 from tridnn.runtime.devices import target_of
 from tridnn.runtime.signature import Signature
 
 Launcher = Callable[[Mapping[str, int], int], None]  # takes each buffer's address, and the stream
 
+_compiled: set[tuple[Signature, Target]] = set()  # these need no threads, which take longer to start than a plan
+
 
 def _launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
+    distinct = {id(launch): launch for launch in launches}  # a recurrence lists one launch for every step
+    for launch in distinct.values():
+        validate_launch(launch, target_of(device))
+    built = dict(zip(distinct, _build(list(distinct.values()), device), strict=True))
+    return [built[id(launch)] for launch in launches]
+
+
+def _build(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
     # Each backend is imported only where it runs: they need Triton, and the interpreter needs NumPy.
     if device.type != "cuda":
         from tridnn.runtime.interpreter import interpret
@@ -32,9 +43,12 @@ def _launchers(launches: Sequence[Launch], device: torch.device) -> list[Launche
     from tridnn.runtime.hip import HipLauncher
 
     target, signatures = target_of(device), [Signature.of(launch) for launch in launches]
-    with ThreadPoolExecutor() as pool:
-        builds = {signature: pool.submit(compile_kernel, signature, target) for signature in set(signatures)}
-    compiled = [(launch, builds[signature].result()) for launch, signature in zip(launches, signatures, strict=True)]
+    new = {(signature, target) for signature in signatures} - _compiled
+    if len(new) > 1:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda each: compile_kernel(*each), new))
+    compiled = [(launch, compile_kernel(each, target)) for launch, each in zip(launches, signatures, strict=True)]
+    _compiled.update(new)
     with torch.cuda.device(device):
         return [HipLauncher(*each) if target.is_amd else CudaLauncher(*each, device.index) for each in compiled]
 
@@ -45,8 +59,6 @@ class Plan:
     def __init__(self, problem: Problem, candidate: Candidate, device: torch.device) -> None:
         schedule = candidate.schedule
         assert schedule is not None
-        for launch in schedule.launches:
-            validate_launch(launch, target_of(device))
         self.problem, self.candidate, self.device = problem, candidate, device
         self.workspace_bytes = schedule.workspace_bytes
         self.label = (str(problem), candidate.solver)

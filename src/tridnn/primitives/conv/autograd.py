@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tridnn.core.options import changes_in_force, resumed
-from tridnn.primitives.conv import ops
+from tridnn.planner.operators import Derivatives, define, is_differentiated, is_direct, is_foreign, untraced
+from tridnn.primitives.conv import operators, ops
 from tridnn.primitives.conv.geometry import Geometry
-
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-
-def is_differentiated(*tensors: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+from tridnn.primitives.conv.ops import Gradients
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    if is_differentiated(x, w, bias):
-        return _Convolve.apply(x, w, bias, geometry)
-    return ops.forward(x, w, bias, geometry)
+    if is_direct(x, w, bias):
+        if is_differentiated(x, w, bias):
+            return _Convolve.apply(ops.forward, x, w, bias, geometry)
+        return ops.forward(x, w, bias, geometry)
+    if is_foreign(x, w, bias):
+        return operators.convolve(x, w, bias, geometry)
+    return _convolution(x, w, bias, *geometry)
 
 
 def gradients(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Gradients:
     """Those of x, w and the bias, each where it is wanted."""
-    if is_differentiated(dy, x, w):
-        return _Gradients.apply(dy, x, w, geometry, wanted)
-    return _gradients(dy, x, w, geometry, wanted)
-
-
-def _gradients(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Gradients:
+    if is_direct(dy, x, w) and not is_differentiated(dy, x, w):
+        return ops.gradients(dy, x, w, geometry, wanted)
     return (
-        ops.backward_data(dy, x, w, geometry) if wanted[0] else None,
-        ops.backward_weights(dy, x, w, geometry) if wanted[1] else None,
-        ops.backward_bias(dy, x, w, geometry) if wanted[2] else None,
+        _gradient(dy, x, w, "backward_data", geometry) if wanted[0] else None,
+        _gradient(dy, x, w, "backward_weights", geometry) if wanted[1] else None,
+        _gradient(dy, x, w, "backward_bias", geometry) if wanted[2] else None,
     )
+
+
+def _gradient(dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: Geometry) -> Tensor:
+    if is_foreign(dy, x, w):
+        return operators.gradient(dy, x, w, direction, geometry)
+    return _convolution_gradient(dy, x, w, direction, *geometry)
 
 
 def _remember(ctx: Any, geometry: Geometry, *tensors: Tensor) -> None:
@@ -55,64 +54,85 @@ def _sum(*terms: Tensor | None) -> Tensor | None:
     return sum(present[1:], present[0]) if present else None
 
 
-def _output_change(x: Tensor, w: Tensor, geometry: Geometry, changes: Gradients) -> Tensor | None:
-    """How y moves with changes in x, w and the bias."""
-    dx, dw, db = changes
-    shape = geometry.output_shape(x.shape, w.shape)
-    return _sum(
-        None if dx is None else convolve(dx, w, None, geometry),
-        None if dw is None else convolve(x, dw, None, geometry),
-        None if db is None else db.reshape(-1, *[1] * (x.dim() - 2)).expand(shape).contiguous(),
-    )
+def _spread(per_channel: Tensor, shape: Sequence[int]) -> Tensor:
+    return per_channel.reshape(-1, *[1] * (len(shape) - 2)).expand(shape).contiguous()
 
 
-def _gradient_change(
-    dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, dx: Tensor | None, dw: Tensor | None, wanted: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    """How the gradient of x moves with a change in w, and that of w with a change in x."""
-    return (
-        gradients(dy, x, dw, geometry, (True, False, False))[0] if wanted[0] and dw is not None else None,
-        gradients(dy, dx, w, geometry, (False, True, False))[1] if wanted[1] and dx is not None else None,
-    )
-
-
-class _Convolve(torch.autograd.Function):
+class _Convolve(Derivatives):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    def forward(
+        ctx: Any, compute: Callable[..., Tensor], x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor:
         _remember(ctx, geometry, x, w)
-        return ops.forward(x, w, bias, geometry)
+        return compute(x, w, bias, geometry)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, dy: Tensor | None) -> Any:
         if dy is None:
-            return None, None, None, None
+            return (None,) * 5
         x, w = ctx.saved_tensors
         with resumed(ctx.options):
-            return *gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad[:3]), None
+            return None, *gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad[1:4]), None
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor | None, dw: Tensor | None, db: Tensor | None, _: None) -> Any:
+    def jvp(ctx: Any, _: None, dx: Tensor | None, dw: Tensor | None, db: Tensor | None, *__: None) -> Any:
         x, w = ctx.saved_tensors
-        return _output_change(x, w, ctx.geometry, (dx, dw, db))
+        return _sum(
+            None if dx is None else convolve(dx, w, None, ctx.geometry),
+            None if dw is None else convolve(x, dw, None, ctx.geometry),
+            None if db is None else _spread(db, ctx.geometry.output_shape(x.shape, w.shape)),
+        )
 
 
-class _Gradients(torch.autograd.Function):
+class _Gradient(Derivatives):
     @staticmethod
-    def forward(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Gradients:
+    def forward(
+        ctx: Any, compute: Callable[..., Tensor], dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: Geometry
+    ) -> Tensor:
         _remember(ctx, geometry, dy, x, w)
-        ctx.wanted = wanted
-        return _gradients(dy, x, w, geometry, wanted)
+        ctx.direction = direction
+        return compute(dy, x, w, direction, geometry)
 
     @staticmethod
-    def backward(ctx: Any, ddx: Tensor | None, ddw: Tensor | None, ddb: Tensor | None) -> Any:
-        dy, x, w = ctx.saved_tensors
+    @untraced
+    def backward(ctx: Any, change: Tensor | None) -> Any:
+        """`change` takes the place of the operand whose gradient this is."""
+        if change is None:
+            return (None,) * 6
+        (dy, x, w), (wants_dy, wants_x, wants_w) = ctx.saved_tensors, ctx.needs_input_grad[1:4]
+        if ctx.direction == "backward_bias":
+            return None, _spread(change, dy.shape) if wants_dy else None, None, None, None, None
+        of_data = ctx.direction == "backward_data"
+        x, w = (change, w) if of_data else (x, change)
         with resumed(ctx.options):
-            of_dy = _output_change(x, w, ctx.geometry, (ddx, ddw, ddb)) if ctx.needs_input_grad[0] else None
-            return of_dy, *_gradient_change(dy, x, w, ctx.geometry, ddx, ddw, ctx.needs_input_grad[1:3]), None, None
+            of_dy = convolve(x, w, None, ctx.geometry) if wants_dy else None
+            of_x, of_w, _ = gradients(dy, x, w, ctx.geometry, (wants_x and not of_data, wants_w and of_data, False))
+        return None, of_dy, of_x, of_w, None, None
 
     @staticmethod
-    def jvp(ctx: Any, ddy: Tensor | None, dx: Tensor | None, dw: Tensor | None, *_: None) -> Any:
-        dy, x, w = ctx.saved_tensors
-        through_dy = gradients(torch.zeros_like(dy) if ddy is None else ddy, x, w, ctx.geometry, ctx.wanted)
-        through_layer = (*_gradient_change(dy, x, w, ctx.geometry, dx, dw, ctx.wanted), None)
-        return tuple(map(_sum, through_dy, through_layer))
+    def jvp(ctx: Any, _: None, ddy: Tensor | None, dx: Tensor | None, dw: Tensor | None, *__: None) -> Any:
+        (dy, x, w), direction, geometry = ctx.saved_tensors, ctx.direction, ctx.geometry
+        return _sum(
+            _gradient(torch.zeros_like(dy) if ddy is None else ddy, x, w, direction, geometry),
+            _gradient(dy, x, dw, direction, geometry) if dw is not None and direction == "backward_data" else None,
+            _gradient(dy, dx, w, direction, geometry) if dx is not None and direction == "backward_weights" else None,
+        )
+
+
+_convolution = define(
+    f"convolution(Tensor x, Tensor w, Tensor? bias, {operators.GEOMETRY_SCHEMA}) -> Tensor",
+    unpack=operators.unpack,
+    compute=operators.convolve,
+    fake=operators.empty_output,
+    derivatives=_Convolve,
+    batched=operators.batched_output,
+)
+_convolution_gradient = define(
+    f"convolution_gradient(Tensor dy, Tensor x, Tensor w, str direction, {operators.GEOMETRY_SCHEMA}) -> Tensor",
+    unpack=operators.unpack,
+    compute=operators.gradient,
+    fake=operators.empty_gradient,
+    derivatives=_Gradient,
+    batched=operators.batched_gradient,
+)

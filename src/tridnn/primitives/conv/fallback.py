@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tridnn.primitives.conv.autograd import Gradients
 from tridnn.primitives.conv.geometry import Geometry
+from tridnn.primitives.conv.ops import Gradients
+from tridnn.primitives.conv.problem import ConvProblem
+
+
+def layer(
+    direction: str, geometry: Geometry, x: Tensor, w: Tensor, dy: Tensor | None = None, bias: Tensor | None = None
+) -> str:
+    """How a report names the call. An invalid one raises the error that it would on the way to our kernels."""
+    return _layer(direction, geometry, *[None if t is None else (t.shape, t.dtype) for t in (x, w, dy, bias)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _layer(direction: str, geometry: Geometry, *kinds: Any) -> str:
+    x, w, dy, bias = (kind and torch.empty(kind[0], dtype=kind[1], device="meta") for kind in kinds)
+    return str(replace(ConvProblem.describe(direction, geometry, x, w, dy, bias=bias), tf32=False))
 
 
 def _even_part(geometry: Geometry) -> tuple[tuple[object, ...], list[int]]:

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.planner.routing import autocast, served_by_kernels
-from tridnn.primitives.conv import autograd, fallback
+from tridnn.planner.routing import autocast
+from tridnn.primitives.conv import autograd
 from tridnn.primitives.conv.geometry import Geometry, Padding, Sizes
-from tridnn.primitives.conv.problem import ConvProblem
+from tridnn.primitives.conv.ops import Gradients
+
+_remembered_geometry = functools.lru_cache(maxsize=4096, typed=True)(Geometry.of)
+
+
+def _geometry(*arguments: Any) -> Geometry:
+    """`Geometry.of`, which takes longer than a launch, and so is remembered."""
+    if not is_dynamo_compiling():
+        try:
+            return _remembered_geometry(*[tuple(each) if type(each) is list else each for each in arguments])
+        except TypeError:  # nested lists and symbolic sizes have no hash
+            pass
+    return Geometry.of(*arguments)
 
 
 def convolution(
@@ -25,14 +40,11 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
-    geometry = Geometry.of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    geometry = _geometry(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
     input, weight, bias = autocast(input, weight, bias)
     if bias is not None and bias.dtype != input.dtype:
         raise InvalidArgumentError(f"the operands must have one dtype: input is {input.dtype}, bias is {bias.dtype}")
-    if served_by_kernels("convolution", input, weight, bias):
-        return autograd.convolve(input, weight, bias, geometry)
-    ConvProblem.describe("forward", geometry, input, weight, bias=bias)  # for its errors, which name the cause
-    return fallback.convolve(input, weight, bias, geometry)
+    return autograd.convolve(input, weight, bias, geometry)
 
 
 def convolution_backward(
@@ -47,20 +59,17 @@ def convolution_backward(
     output_padding: Sizes,
     groups: int,
     output_mask: Sequence[bool],
-) -> autograd.Gradients:
+) -> Gradients:
     """As `torch.ops.aten.convolution_backward`: the gradients of input, weight and bias that the mask asks for."""
-    geometry = Geometry.of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    geometry = _geometry(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
     if len(output_mask) != 3:
         raise InvalidArgumentError(f"output_mask must have three entries, not {len(output_mask)}")
-    if served_by_kernels("convolution_backward", grad_output, input, weight):
-        return autograd.gradients(grad_output, input, weight, geometry, output_mask)
-    ConvProblem.describe("backward_data", geometry, input, weight, grad_output)
-    return fallback.gradients(grad_output, input, weight, geometry, output_mask)
+    return autograd.gradients(grad_output, input, weight, geometry, output_mask)
 
 
 def batched(rank: int, input: Tensor, weight: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Calls `function` on an input that has a batch dimension, whether or not `input` does."""
-    if weight.dim() != rank + 2 or input.dim() not in (rank + 1, rank + 2):
+    if weight.dim() != rank + 2 or not rank + 1 <= input.dim() <= rank + 2:
         raise InvalidArgumentError(
             f"a {rank}-D convolution takes an input of {rank + 1} or {rank + 2} dimensions and a weight of "
             f"{rank + 2}, not shapes {tuple(input.shape)} and {tuple(weight.shape)}"

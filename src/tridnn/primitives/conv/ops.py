@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from tridnn.core.epilogue import Activation
 from tridnn.planner.calls import call
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.problem import ConvProblem, allows_tf32
+
+BACKWARD_DIRECTIONS = ("backward_data", "backward_weights", "backward_bias")
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, w and the bias
 
 # Settings are whatever decides the problem beside its tensors, PyTorch's TF32 switch included.
 _Settings = tuple[Geometry, bool]
@@ -37,6 +43,14 @@ def backward_weights(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry) -> Te
 
 def backward_bias(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
     return call(_backward_bias, (geometry, False), dy, x, w)[0]
+
+
+def gradients(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Gradients:
+    return (
+        backward_data(dy, x, w, geometry) if wanted[0] else None,
+        backward_weights(dy, x, w, geometry) if wanted[1] else None,
+        backward_bias(dy, x, w, geometry) if wanted[2] else None,
+    )
 
 
 def _forward(
