@@ -93,6 +93,11 @@ class Problem(ABC):
         """The problems that one of `driver_commands` runs."""
         raise InvalidArgumentError(f"tridnn has no {command.base} primitive")
 
+    @classmethod
+    def samples(cls) -> Sequence[Self]:
+        """Tiny problems, among which every solver finds one that it serves. `tridnn doctor` runs them."""
+        return ()
+
     @property
     def precision(self) -> str:
         """Of the arithmetic: "fp16", "bf16", "tf32", "fp32" or "fp64"."""

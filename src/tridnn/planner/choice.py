@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tridnn.core.errors import InvalidArgumentError, LaunchGeometryError, NoSolverError
@@ -10,7 +10,9 @@ from tridnn.core.limits import validate_launch
 from tridnn.core.options import Options, current_options
 from tridnn.core.problem import Candidate, Problem, Solver
 from tridnn.core.target import Target
+from tridnn.planner.ranking import ranked
 from tridnn.runtime.devices import require_triton, resolve_target
+from tridnn.tuning import store
 
 
 def explain(problem: Problem, target: Target | str | None = None) -> list[Candidate]:
@@ -18,18 +20,24 @@ def explain(problem: Problem, target: Target | str | None = None) -> list[Candid
 
     `target` is a name such as "sm_90" or "gfx942", and by default the current GPU. Nothing is allocated or compiled.
     """
-    found = candidates(problem, resolve_target(target), current_options())
+    found = _in_order_of_choice(problem, resolve_target(target), current_options())
     return sorted(found, key=lambda candidate: candidate.refusal is not None)
 
 
 def choose(problem: Problem, target: Target, options: Options) -> Candidate:
     reasons: dict[str, str] = {}
-    for candidate in candidates(problem, target, options):
+    for candidate in _in_order_of_choice(problem, target, options):
         if candidate.refusal is None:
             return candidate
         reasons.setdefault(candidate.solver, candidate.refusal)
     listed = "".join(f"\n  {solver}: {reason}" for solver, reason in reasons.items())
     raise NoSolverError(f"no solver may run `{problem}` on {target.arch}:{listed}")
+
+
+def _in_order_of_choice(problem: Problem, target: Target, options: Options) -> Iterable[Candidate]:
+    found = candidates(problem, target, options)
+    record = store.own_or_shipped(target.arch, problem.record_key) if options.records else None
+    return ranked(problem, found, record) if record else found
 
 
 def candidates(problem: Problem, target: Target, options: Options) -> Iterator[Candidate]:

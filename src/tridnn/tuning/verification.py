@@ -40,6 +40,7 @@ class Verifier:
         generator = torch.Generator(device).manual_seed(0)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             self._answers = [_Answer(problem, trial, device) for trial in problem.trials(generator)]
+        self.real_inputs = [_view(self._answers[-1].inputs[name], spec) for name, spec in problem.inputs.items()]
         self._first_of_order: dict[Hashable, tuple[Candidate, list[Tensor]]] = {}
 
     def check(self, plan: Plan) -> None:

@@ -30,6 +30,15 @@ OPERANDS = {
 }
 # The batch whose summation order every other follows under `batch_invariant`: large, so that sums are seldom split.
 INVARIANT_BATCH = 64
+_SAMPLE_LAYERS = (
+    "bf16 x=2x64x8x8:last w=64x64x3x3:last padding=1",
+    "bf16 x=2x64x8x8:last w=64x1x3x3:last padding=1 groups=64",
+    "bf16 x=2x64x8x8:last w=64x8x3x3:last padding=1 groups=8",
+    "bf16 x=2x3x16x16:last w=64x3x7x7:last stride=2 padding=3",
+    "fp16 x=2x64x8x8 w=64x64x3x3 padding=1",
+    "fp16 x=2x64x8x8 w=64x1x3x3 padding=1 groups=64",
+    "fp16 x=2x64x8x8 w=64x64x1x1",
+)
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
@@ -208,6 +217,10 @@ class ConvProblem(Problem):
     @classmethod
     def from_driver(cls, command: DriverCommand) -> Sequence[ConvProblem]:
         return [cls(**fields) for fields in driver.read(command)]
+
+    @classmethod
+    def samples(cls) -> Sequence[ConvProblem]:
+        return [cls.from_words([direction, *layer.split()]) for layer in _SAMPLE_LAYERS for direction in OPERANDS]
 
     def __str__(self) -> str:
         return f"{self.primitive} {text.write(self)}"

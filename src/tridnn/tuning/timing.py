@@ -1,0 +1,112 @@
+"""Device time on a cold cache."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tridnn.core.problem import Problem
+from tridnn.runtime.plan import Plan
+from tridnn.tuning.verification import laid_out
+
+_BURST = 6  # calls between two events
+_HEAD_START_CYCLES = 50_000  # per launch: the GPU idles while the host queues a burst, so host time is not measured
+# Who goes on after each round: those within this factor of the quickest.
+_CUTS = (3.0, 1.5, 1.2, 1.1, 1.1, 1.1, 1.1, 1.1)
+
+
+def input_sets(problem: Problem, inputs: Sequence[Tensor], device: torch.device, most: int) -> list[list[Tensor]]:
+    """Copies of the inputs: enough that calls which take them in turn overflow the L2 cache, up to `most`."""
+    count = min(math.ceil(4 * _cache_bytes(device) / max(problem.least_traffic, 1)), most)
+    specs = problem.inputs.values()
+    return [list(inputs), *([*map(laid_out, inputs, specs)] for _ in range(count - 1))]
+
+
+def race(
+    plans: Sequence[Plan], inputs: Sequence[Tensor], deadline: float, announce: Callable[[Plan], None]
+) -> list[float]:
+    """Microseconds per call for plans of one problem.
+
+    They take turns, so that a drifting clock slows all alike, and after each round the slow ones drop out.
+    """
+    track = _Track(plans, inputs)
+
+    def lap(plan: Plan, calls: int) -> float:
+        announce(plan)
+        return track.burst(plan, calls)
+
+    times = {plan: lap(plan, 1) for plan in plans}
+    laps: dict[Plan, list[float]] = {plan: [] for plan in plans}
+    finalists = list(plans)
+    for cut in _CUTS if track.is_gpu else ():
+        quickest = min(times[plan] for plan in finalists)
+        finalists = [plan for plan in reversed(finalists) if times[plan] <= cut * quickest]
+        for plan in finalists:
+            laps[plan].append(lap(plan, _BURST))
+            times[plan] = statistics.median(laps[plan])
+        if len(finalists) == 1 or time.monotonic() > deadline:
+            break
+    return [times[plan] for plan in plans]
+
+
+class _Track:
+    """The memory that plans are timed on. It launches eagerly: capturing a graph would disturb other threads."""
+
+    def __init__(self, plans: Sequence[Plan], inputs: Sequence[Tensor]) -> None:
+        problem, device = plans[0].problem, plans[0].device
+        self.is_gpu = device.type == "cuda"
+        self._sets = [(each, plans[0].new_outputs()) for each in input_sets(problem, inputs, device, _BURST)]
+        self._workspace = torch.empty(max(plan.workspace_bytes for plan in plans), dtype=torch.uint8, device=device)
+        self._evictor = torch.empty(2 * _cache_bytes(device), dtype=torch.uint8, device=device)
+
+    def burst(self, plan: Plan, calls: int) -> float:
+        def run() -> None:
+            for index in range(calls):
+                plan.execute(*self._sets[index % len(self._sets)], self._workspace)
+
+        if not self.is_gpu:
+            return host_us(run) / calls
+        assert plan.candidate.schedule is not None
+        torch.cuda._sleep(_HEAD_START_CYCLES * (2 + calls * len(plan.candidate.schedule.launches)))
+        self._evictor.zero_()
+        return _event_us(run) / calls
+
+
+def replay_us(calls: Sequence[Callable[[], object]]) -> float:
+    """The median device time of a call, from replays of a graph of them all. Every helper kernel counts."""
+    calls[0]()
+    rotation = list(calls) * math.ceil(_BURST / len(calls))
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            results = [call() for call in rotation]  # kept alive, so that the outputs rotate too
+        finally:
+            graph.capture_end()
+    graph.replay()
+    return statistics.median(_event_us(graph.replay) for _ in range(5)) / len(results)
+
+
+def host_us(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return (time.perf_counter() - started) * 1e6
+
+
+def _event_us(call: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def _cache_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
