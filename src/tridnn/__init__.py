@@ -16,12 +16,14 @@ from tridnn.primitives.conv.functions import (
     convolution_backward,
 )
 from tridnn.primitives.conv.problem import ConvProblem
+from tridnn.tuning.redzones import RedzoneAllocator
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ConvProblem",
     "LaunchGeometryError",
+    "RedzoneAllocator",
     "TridnnError",
     "conv1d",
     "conv2d",

@@ -33,9 +33,9 @@ class Strided(NamedTuple):
     strides: Any
 
 
-def strided(view: View, wide: bool = False) -> Strided:
-    """`view` as a kernel argument. With `wide`, offsets into it have 64 bits."""
-    vector = vector_length(view)
+def strided(view: View, wide: bool = False, vector: int | None = None) -> Strided:
+    """`view` as a kernel argument, for accesses of `vector` elements. With `wide`, offsets into it have 64 bits."""
+    vector = vector or vector_length(view)
     strides = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
     return Strided(view, tuple(Constant(1) if stride == 1 else hinted(stride, vector, wide) for stride in strides))
 

@@ -68,7 +68,7 @@ class Geometry(NamedTuple):
                 )
             else:
                 sizes.append((size + padding - reach) // self.stride[axis] + 1)
-        if min(sizes) < 1:
+        if any(size < 1 for size in sizes):
             raise InvalidArgumentError(f"the padding leaves no output: its spatial size would be {tuple(sizes)}")
         channels = w[1] * self.groups if self.transposed else w[0]
         return (x[0], channels if x[1] else 0, *sizes)  # as in PyTorch, no channels in gives none out

@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from tridnn.core.problem import Solver
 from tridnn.primitives.conv.solvers.bias import SumBias
+from tridnn.primitives.conv.solvers.depthwise import Depthwise, DepthwiseWeights
 from tridnn.primitives.conv.solvers.gather import Gather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
+from tridnn.primitives.conv.solvers.tma import Tma
+from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
-_CORRELATIONS: Sequence[Solver] = (Gather(),)
+_CORRELATIONS: Sequence[Solver] = (Depthwise(), Tma(), Gather())
 
 SOLVERS: Mapping[str, Sequence[Solver]] = {
     "forward": _CORRELATIONS,
     "backward_data": _CORRELATIONS,
-    "backward_weights": (SplitWeights(), AtomicWeights(), GatherWeights()),
+    "backward_weights": (DepthwiseWeights(), TmaWeights(), SplitWeights(), AtomicWeights(), GatherWeights()),
     "backward_bias": (SumBias(),),
 }

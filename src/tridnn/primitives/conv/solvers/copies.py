@@ -54,6 +54,8 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     """`result` may have more channels and a longer last axis, along which the source starts at `shift`."""
     if shift == 0 and source.shape[3:] == result.shape[3:]:
         source, result = merge_into_last_axis([source, result], dims=(4, 3))
+    if source.shape[1:3] == result.shape[1:3]:
+        source, result = _merge([source, result], 1, into=2) or (source, result)
     wide, early_start = needs_wide_indices([source, result]), can_start_early(target)
     samples, groups, channels, depth, height, width = result.shape
     vector, channel_tile = vector_length(source), power_of_two(channels, 2, 64)
@@ -61,12 +63,13 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     tiles = (cdiv(samples * depth * height * width, pixel_tile), groups, cdiv(channels, channel_tile))
     # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
     row_vector = vector if 1 in (source.strides[5], result.strides[5]) else 1
+    channel_vector = math.gcd(channels, vector)
     outer = (Integer(size, wide=wide) for size in (samples, depth, height))
     arguments = {
         "source": strided(source, wide),
-        "result": strided(result, wide),
+        "result": strided(result, wide, channel_vector),
         "source_sizes": (hinted(source.shape[5], row_vector, wide), hinted(source.shape[2], vector, wide)),
-        "result_sizes": (*outer, hinted(width, row_vector, wide), hinted(channels, vector, wide)),
+        "result_sizes": (*outer, hinted(width, row_vector, wide), hinted(channels, channel_vector, wide)),
         "shift": shift or Constant(0),
         "tiles": tiles,
         "PIXELS": pixel_tile,
@@ -85,14 +88,20 @@ def clear(buffer: View, target: Target) -> list[Launch]:
 def merge_into_last_axis(views: Sequence[View], dims: Sequence[int]) -> list[View]:
     """Folds each of `dims` in turn into the last axis, for as long as every view continues it evenly."""
     for dim in dims:
-        if not all(1 in (v.shape[dim], v.shape[5]) or v.strides[dim] == v.shape[5] * v.strides[5] for v in views):
+        if (merged := _merge(views, dim, into=5)) is None:
             break
-        views = [_merged(view, dim) for view in views]
+        views = merged
     return list(views)
 
 
-def _merged(view: View, dim: int) -> View:
-    shape, strides = list(view.shape), list(view.strides)
-    strides[5] = strides[5] if shape[5] > 1 else strides[dim]
-    shape[dim], shape[5] = 1, shape[dim] * shape[5]
-    return replace(view, shape=tuple(shape), strides=tuple(strides))
+def _merge(views: Sequence[View], dim: int, into: int) -> list[View] | None:
+    merged = []
+    for view in views:
+        shape, strides = list(view.shape), list(view.strides)
+        if shape[into] == 1:
+            strides[into] = strides[dim]
+        elif shape[dim] > 1 and strides[dim] != shape[into] * strides[into]:
+            return None
+        shape[dim], shape[into] = 1, shape[dim] * shape[into]
+        merged.append(replace(view, shape=tuple(shape), strides=tuple(strides)))
+    return merged

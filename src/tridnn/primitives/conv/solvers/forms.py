@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv
@@ -68,6 +68,13 @@ class Correlation:
             {name: grouped(problem, name) if name == "residual" else problem.view(name) for name in epilogue},
             problem.epilogue.activation,
         )
+
+    def forwards(self) -> Correlation:
+        """With a stride of 1, walking backwards is walking forwards with the filter flipped."""
+        if not self.backwards:
+            return self
+        axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in self.axes)
+        return replace(self, weights=self.weights.flip(3).flip(4).flip(5), axes=axes, backwards=False)
 
     @property
     def phases(self) -> tuple[int, ...]:

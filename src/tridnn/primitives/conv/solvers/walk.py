@@ -74,14 +74,38 @@ def windows(walks: tl.tuple, phases: tl.tuple) -> Any:
 
 
 @triton.jit
+def clipped_window(walk: Walk, phase: tl.tensor, first: tl.tensor, extent: tl.tensor) -> Any:
+    """The window, less the steps at either end that read only padding from these `extent` positions."""
+    whole = window(walk, phase)
+    last = tl.minimum(first + extent, cdiv(walk.result_size, walk.PHASES)) - 1
+    low, high = whole.origin + first * walk.STRIDE, whole.origin + last * walk.STRIDE
+    if walk.JUMP > 0:
+        to_enter, to_leave, jump = -high, walk.source_size - low, walk.JUMP
+    else:
+        to_enter, to_leave, jump = low - walk.source_size + 1, high + 1, -walk.JUMP
+    skipped = cdiv(tl.maximum(to_enter, 0), jump)
+    count = tl.maximum(tl.minimum(whole.count, cdiv(tl.maximum(to_leave, 0), jump)) - skipped, 0)
+    return Window(whole.first_tap + skipped * walk.TAP_STEP, count, whole.origin + skipped * walk.JUMP)
+
+
+@triton.jit
+def reach(walks: tl.tuple, windows: tl.tuple, positions: tl.tuple, steps: tl.tuple) -> Any:
+    """The source position along each axis, which may lie in the padding."""
+    found = ()  # type: Any
+    for axis in tl.static_range(3):
+        found = found + (windows[axis].origin + positions[axis] * walks[axis].STRIDE + steps[axis] * walks[axis].JUMP,)
+    return found
+
+
+@triton.jit
 def source_positions(
     walks: tl.tuple, windows: tl.tuple, positions: tl.tuple, steps: tl.tuple, mask: tl.tensor, PADDING: tl.constexpr
 ) -> Any:
     """Where the source is read along each axis, and `mask` less the reads that fall in zero padding."""
+    reached = reach(walks, windows, positions, steps)
     found = ()  # type: Any
     for axis in tl.static_range(3):
-        size = walks[axis].source_size
-        at = windows[axis].origin + positions[axis] * walks[axis].STRIDE + steps[axis] * walks[axis].JUMP
+        at, size = reached[axis], walks[axis].source_size
         if PADDING == "reflect":
             at = size - 1 - tl.abs(size - 1 - tl.abs(at))
         elif PADDING == "replicate":

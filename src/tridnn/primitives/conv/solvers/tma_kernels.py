@@ -1,0 +1,213 @@
+"""Hopper's convolution kernels: TMA fetches a box of pixels once per tap, and its zero fill is the padding."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tridnn.primitives.conv.solvers import walk
+from tridnn.tiles.epilogue import apply_epilogue, load_residual
+from tridnn.tiles.hopper import Ring, Shape, claim, load_box, multiply, store_box
+from tridnn.tiles.indexing import address, cdiv, unravel
+
+
+class CorrelationJob(NamedTuple):
+    source_map: Any
+    weights_map: Any
+    result_map: Any  # None where the result is stored through pointers
+    result: Any
+    epilogue: Any
+    walks: Any
+    tiles: Any  # parts, boxes along four dimensions, phases along three, groups, tiles of filters
+    box_bits: Any  # the logarithm of each extent
+    samples: Any
+    channels: Any
+    filters: Any
+    share: Any  # the channels that one part sums
+    part_stride: Any
+    VECTOR: Any  # how many channels a thread stores together, or None if it is pixels that lie side by side
+
+
+@gluon.jit
+def _locate(job: CorrelationJob, tile: gl.tensor, shape: Shape) -> Any:
+    part, n, d, h, w, phase_d, phase_h, phase_w, g, filter_tile = unravel(tile, job.tiles)
+    corner = (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
+    return part, n << job.box_bits[0], corner, (phase_d, phase_h, phase_w), g, filter_tile * shape.ROWS
+
+
+@gluon.jit
+def _terms(job: CorrelationJob, part: gl.tensor, corner: gl.tuple, phases: gl.tuple) -> Any:
+    """The taps that reach past the padding from this box, and the channels of this part."""
+    windows = (
+        walk.clipped_window(job.walks[0], phases[0], corner[0], 1 << job.box_bits[1]),
+        walk.clipped_window(job.walks[1], phases[1], corner[1], 1 << job.box_bits[2]),
+        walk.clipped_window(job.walks[2], phases[2], corner[2], 1 << job.box_bits[3]),
+    )
+    return windows, part * job.share, gl.minimum(part * job.share + job.share, job.channels)
+
+
+@gluon.jit
+def _count_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape) -> Any:
+    part, _n, corner, phases, _g, _k = _locate(job, tile, shape)
+    windows, first, stop = _terms(job, part, corner, phases)
+    return windows[0].count * windows[1].count * windows[2].count * cdiv(gl.maximum(stop - first, 0), shape.DEPTH)
+
+
+@gluon.jit
+def _fetch_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, ring: Ring, step: gl.tensor) -> Any:
+    part, n, corner, phases, g, k = _locate(job, tile, shape)
+    windows, first, stop = _terms(job, part, corner, phases)
+    for step_d in range(windows[0].count):
+        for step_h in range(windows[1].count):
+            for step_w in range(windows[2].count):
+                at = walk.reach(job.walks, windows, corner, (step_d, step_h, step_w))
+                tap = walk.taps(job.walks, windows, (step_d, step_h, step_w))
+                for c in range(first, stop, shape.DEPTH):
+                    stage = claim(ring, step, shape)
+                    full = ring.full.index(stage)
+                    if shape.LEFT_TRANSPOSED:
+                        load_box(job.weights_map, (g * job.channels + c,) + tap + (k,), ring.left, stage, full)
+                    else:
+                        load_box(job.weights_map, (g * job.filters + k,) + tap + (c,), ring.left, stage, full)
+                    load_box(job.source_map, (n,) + at + (g * job.channels + c,), ring.right, stage, full)
+                    step += 1
+    return step
+
+
+@gluon.constexpr_function
+def _store_layout(rows: int, columns: int, vector: int | None, warps: int) -> Any:
+    if vector is None:
+        along_pixels = min(columns // 32, warps)
+        return gl.BlockedLayout([1, 1], [1, 32], [warps // along_pixels, along_pixels], [1, 0])
+    lanes = min(rows // vector, 32)
+    return gl.BlockedLayout([vector, 1], [lanes, 32 // lanes], [1, warps], [0, 1])
+
+
+@gluon.jit
+def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, total: gl.tensor, outbox: gl.tuple) -> None:
+    part, first_n, corner, phases, g, first_k = _locate(job, tile, shape)
+    layout: gl.constexpr = _store_layout(shape.ROWS, shape.COLUMNS, job.VECTOR, gl.num_warps())
+    pixel = gl.arange(0, shape.COLUMNS, gl.SliceLayout(0, layout))[None, :]
+    positions = ()  # type: Any
+    for axis in gl.static_range(2, -1, -1):
+        positions = (corner[axis] + (pixel & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
+        pixel = pixel >> job.box_bits[axis + 1]
+    at, is_pixel = walk.result_positions(job.walks, phases, positions, first_n + pixel < job.samples)
+    k = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, layout))[:, None]
+    index, mask = (first_n + pixel, g, k) + at, is_pixel & (k < job.filters)
+
+    # In the matrix unit's own layout, a column of channels would be loaded once for each register of the tile.
+    total = gl.convert_layout(total, gl.to_linear_layout(total.type.layout, total.shape), assert_trivial=True)
+    residual = load_residual(job.epilogue, index, mask)
+    if job.epilogue.residual is not None:
+        residual = gl.convert_layout(residual, total.type.layout)
+    row = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
+    total = apply_epilogue(total, job.epilogue, g * job.filters + row, row < job.filters, residual)
+    values = total.to(job.result.base.dtype.element_ty)
+    if job.result_map is None:
+        gl.store(address(job.result, index) + part * job.part_stride, gl.convert_layout(values, layout), mask)
+    else:
+        first_at, _ = walk.result_positions(job.walks, phases, corner, True)
+        store_box(job.result_map, (first_n,) + first_at + (g * job.filters + first_k,), outbox, values.permute(1, 0))
+
+
+@gluon.jit
+def tma_correlation(job: CorrelationJob, tiles: gl.tensor, shape: Shape) -> None:
+    """A tile is ROWS filters of one group by a box of COLUMNS result positions of one phase."""
+    multiply(
+        job,
+        tiles,
+        shape,
+        job.weights_map,
+        job.source_map,
+        job.result_map,
+        _count_correlation,
+        _fetch_correlation,
+        _finish_correlation,
+    )
+
+
+class FilterGradientJob(NamedTuple):
+    image_map: Any
+    feature_map: Any
+    result_map: Any  # None where the result is stored through pointers
+    result: Any  # [parts, groups, filters, columns]
+    walks: Any
+    tiles: Any  # parts, groups, tiles of filters, tiles of columns
+    boxes: Any  # along four dimensions
+    box_bits: Any
+    share: Any  # the boxes that one part sums
+    image_channels: Any
+    feature_channels: Any
+    filters: Any
+    columns: Any
+    strips_per_tap: Any
+
+
+@gluon.jit
+def _count_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape) -> Any:
+    remaining = job.boxes[0] * job.boxes[1] * job.boxes[2] * job.boxes[3] - unravel(tile, job.tiles)[0] * job.share
+    return gl.maximum(gl.minimum(job.share, remaining), 0)
+
+
+@gluon.jit
+def _fetch_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape, ring: Ring, step: gl.tensor) -> Any:
+    part, g, filter_tile, column_tile = unravel(tile, job.tiles)
+    WIDTH: gl.constexpr = job.image_map.block_type.shape[4]
+    STRIPS: gl.constexpr = shape.COLUMNS // WIDTH
+    strips = ()  # type: Any
+    for strip in gl.static_range(STRIPS):
+        t, r, s, block = unravel(
+            column_tile * STRIPS + strip, (1, job.walks[1].TAPS, job.walks[2].TAPS, job.strips_per_tap)
+        )
+        # Past the last tap, a channel outside the image fetches zeros and reads no memory.
+        strips = strips + (
+            ((t, r, s), gl.where(t < job.walks[0].TAPS, g * job.image_channels + block * WIDTH, -WIDTH)),
+        )
+    windows = walk.windows(job.walks, (0, 0, 0))
+    k = g * job.feature_channels + filter_tile * shape.ROWS
+    for box in range(_count_filter_gradient(job, tile, shape)):
+        n, d, h, w = unravel(part * job.share + box, job.boxes)
+        n, corner = n << job.box_bits[0], (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
+        stage = claim(ring, step, shape)
+        full = ring.full.index(stage)
+        load_box(job.feature_map, (n,) + corner + (k,), ring.left, stage, full)
+        for strip in gl.static_range(STRIPS):
+            at = walk.reach(job.walks, windows, corner, strips[strip][0])
+            load_box(job.image_map, (n,) + at + (strips[strip][1],), ring.right, stage * STRIPS + strip, full)
+        step += 1
+    return step
+
+
+@gluon.jit
+def _finish_filter_gradient(
+    job: FilterGradientJob, tile: gl.tensor, shape: Shape, total: gl.tensor, outbox: gl.tuple
+) -> None:
+    part, g, filter_tile, column_tile = unravel(tile, job.tiles)
+    values = total.to(job.result.base.dtype.element_ty)
+    if job.result_map is None:
+        k = filter_tile * shape.ROWS + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
+        column = (
+            column_tile * shape.COLUMNS + gl.arange(0, shape.COLUMNS, gl.SliceLayout(0, total.type.layout))[None, :]
+        )
+        gl.store(address(job.result, (part, g, k, column)), values, (k < job.filters) & (column < job.columns))
+    else:
+        store_box(job.result_map, (part, g, filter_tile * shape.ROWS, column_tile * shape.COLUMNS), outbox, values)
+
+
+@gluon.jit
+def tma_filter_gradient(job: FilterGradientJob, tiles: gl.tensor, shape: Shape) -> None:
+    """A tile is ROWS filters of one group by COLUMNS weights, in strips of channels that each have their own tap."""
+    multiply(
+        job,
+        tiles,
+        shape,
+        job.feature_map,
+        job.image_map,
+        job.result_map,
+        _count_filter_gradient,
+        _fetch_filter_gradient,
+        _finish_filter_gradient,
+    )

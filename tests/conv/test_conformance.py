@@ -1,0 +1,106 @@
+"""Every solver on every case: inside redzones, on poisoned memory, exactly on integers and closely on real data."""
+
+import pytest
+import torch
+
+import tridnn
+from support.compiling import ARCHITECTURES, compile_schedule, uses_matrix_units
+from support.conv_cases import CASES, DIRECTIONS, problem_of
+from support.hopper import SMALL_HOPPER, emulate
+from tridnn.primitives.conv.solvers import tma_kernels
+from tridnn.runtime.plan import Plan
+from tridnn.tuning.verification import Verifier
+
+CPU = torch.device("cpu")
+
+
+def runnable(problem, target=None):
+    return [candidate for candidate in tridnn.explain(problem, target) if candidate.refusal is None]
+
+
+def some_of_each_solver(candidates, *places):
+    by_solver = {}
+    for candidate in candidates:
+        by_solver.setdefault(candidate.solver, []).append(candidate)
+    return [each[place] for each in by_solver.values() for place in {place % len(each) for place in places}]
+
+
+def check(problem, candidates, device, repeats=None):
+    verifier = Verifier(problem, device, repeats)
+    for candidate in candidates:
+        try:
+            verifier.check(Plan(problem, candidate, device))
+        except Exception as error:
+            error.add_note(f"{problem}: {candidate}")
+            raise
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("layer", "direction"), CASES)
+def test_portable_solvers_in_the_interpreter(layer, direction):
+    problem = problem_of(layer, direction)
+    candidates = some_of_each_solver(runnable(problem, "interpreter"), 0)
+    if problem.geometry.groups > 3:  # an implicit GEMM takes a program per group, and the interpreter a second for each
+        candidates = candidates[:1]
+    check(problem, candidates, CPU, repeats=0)
+
+
+def served_by_tma(layer, direction):
+    return any(candidate.solver == "tma" for candidate in runnable(problem_of(layer, direction), "sm_90"))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("layer", "direction"), [case for case in CASES if served_by_tma(*case)])
+def test_tma_solvers_over_a_model_of_tma(layer, direction, monkeypatch):
+    emulate(monkeypatch, tma_kernels)
+    problem = problem_of(layer, direction)
+    candidates = [candidate for candidate in runnable(problem, SMALL_HOPPER) if candidate.solver == "tma"]
+    by_split = {candidate.config.split > 1: candidate for candidate in reversed(candidates)}
+    check(problem, by_split.values(), CPU, repeats=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layer", "direction"), CASES)
+def test_every_solver_on_the_gpu(layer, direction):
+    problem = problem_of(layer, direction)
+    check(problem, some_of_each_solver(runnable(problem), 0, -1), torch.device("cuda", 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "bf16 x=37x192x23x21:last w=320x192x3x3:last padding=1",
+        "bf16 x=1x512x7x7:last w=192x512x3x3:last padding=1 bias=192 activation=relu",
+        "bf16 x=9x48x30x30:last w=48x1x3x3 padding=1 groups=48",
+    ],
+)
+def test_every_config_on_the_gpu(layer, direction):
+    """Large enough for several waves of tiles, so that the rings of the persistent kernels wrap around."""
+    problem = problem_of(layer, direction)
+    check(problem, runnable(problem), torch.device("cuda", 0))
+
+
+def compile_each_solver(problem, arch):
+    for candidate in some_of_each_solver(runnable(problem, arch), 0):
+        yield candidate.solver, compile_schedule(candidate.schedule, arch)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.smoke] * (a == "sm_90")) for a in ARCHITECTURES])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_every_solver_compiles_and_uses_the_matrix_units(direction, arch):
+    dense = problem_of("bf16 x=32x128x28x28:last w=128x128x3x3:last padding=1 bias=128 activation=relu", direction)
+    for solver, assembly in compile_each_solver(dense, arch):
+        assert uses_matrix_units(assembly) or direction == "backward_bias", solver
+    depthwise = problem_of("fp16 x=32x96x28x28:last w=96x1x3x3 padding=1 stride=2 groups=96", direction)
+    assert compile_schedule(runnable(depthwise, arch)[0].schedule, arch)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("layer", ["tf32", "fp32", "fp64"])
+def test_wider_types_compile(layer, arch):
+    for direction in ("forward", "backward_weights"):
+        assert compile_schedule(runnable(problem_of(layer, direction), arch)[0].schedule, arch)
