@@ -9,15 +9,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import tridnn
-from tridnn.planner import ledger
+from support.models import EVERY_CONVOLUTION, served
 
-
-@pytest.fixture(autouse=True)
-def strictly():
-    torch.compiler.reset()
-    ledger.served.clear()
-    with tridnn.options(strict=True):
-        yield
+pytestmark = pytest.mark.usefixtures("strictly")
 
 
 def operands(device, *shapes, dtype=torch.float64):
@@ -44,16 +38,12 @@ def with_gradients(function, tensors):
     return y, torch.autograd.grad(y.square().sum(), tensors)
 
 
-def directions_served():
-    return {problem.split()[1] for problem, _ in ledger.served}
-
-
 @pytest.mark.parametrize("function", SHAPES)
 def test_fullgraph_compilation_runs_every_direction_on_our_kernels(device, function):
     tensors = operands(device, *SHAPES[function])
     compiled = torch.compile(functools.partial(function, tridnn), fullgraph=True, backend="aot_eager")
     assert_close(with_gradients(compiled, tensors), with_gradients(functools.partial(function, functional), tensors))
-    assert directions_served() == {"forward", "backward_data", "backward_weights", "backward_bias"}
+    assert served() == EVERY_CONVOLUTION
 
 
 def test_dynamic_shapes_share_one_graph(device):
@@ -75,7 +65,7 @@ def test_inductor_accepts_our_strides(device):
 
     x, w = operands(device, (2, 4, 5, 5), (4, 4, 3, 3), dtype=torch.float32)
     x = x.detach().contiguous(memory_format=torch.channels_last)
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad():
         found = torch.compile(functools.partial(bare, tridnn), fullgraph=True)(x, w)
         assert_close(found, bare(functional, x, w), check_stride=True, rtol=1e-4, atol=1e-4)
 
@@ -117,7 +107,7 @@ def test_export_keeps_our_operator(device):
 
     tensors = tuple(t.detach() for t in operands(device, *SHAPES[layer]))
     assert_close(torch.export.export(Model(), tensors).module()(*tensors), layer(functional, *tensors))
-    assert directions_served() == {"forward"}
+    assert served() == {"conv forward"}
 
 
 @pytest.mark.parametrize("function", SHAPES)
@@ -199,7 +189,7 @@ def compiled_per_sample_gradients(library, *tensors):
 def test_torch_func(device, transform):
     tensors = operands(device, *SHAPES[layer])
     assert_close(transform(tridnn, *tensors), transform(functional, *tensors))
-    assert "forward" in directions_served()
+    assert "conv forward" in served()
 
 
 def test_a_plain_call_goes_round_the_dispatcher(device):
@@ -207,4 +197,4 @@ def test_a_plain_call_goes_round_the_dispatcher(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         with_gradients(functools.partial(layer, tridnn), tensors)
     assert not [event.name for event in profile.events() if event.name.startswith("tridnn::")]
-    assert len(directions_served()) == 4
+    assert served() == EVERY_CONVOLUTION

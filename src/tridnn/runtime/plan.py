@@ -23,7 +23,7 @@ Launcher = Callable[[Mapping[str, int], int], None]  # takes each buffer's addre
 _compiled: set[tuple[Signature, Target]] = set()  # these need no threads, which take longer to start than a plan
 
 
-def _launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
+def launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
     distinct = {id(launch): launch for launch in launches}  # a recurrence lists one launch for every step
     for launch in distinct.values():
         validate_launch(launch, target_of(device))
@@ -66,7 +66,7 @@ class Plan:
         self._operand_names = (*problem.inputs, *problem.outputs)
         self._output_specs = tuple(problem.outputs.values())
         self._scratch_offsets = [(view.buffer, offset) for view, offset in schedule.scratch_offsets()]
-        self._launchers = _launchers(schedule.launches, device)
+        self._launchers = launchers(schedule.launches, device)
         self._gpu = device.index if device.type == "cuda" else None
 
     def __repr__(self) -> str:

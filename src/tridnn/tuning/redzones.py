@@ -13,7 +13,7 @@ from tridnn.core.errors import InvalidArgumentError, TridnnError
 from tridnn.core.integers import round_up
 from tridnn.core.schedule import SCRATCH_ALIGNMENT
 from tridnn.runtime.devices import require_triton, resolve_device, target_of
-from tridnn.runtime.plan import Launcher, _launchers
+from tridnn.runtime.plan import Launcher, launchers
 
 Side = Literal["before", "after"]
 
@@ -100,7 +100,7 @@ def _scanners(zones: int, zone_bytes: int, pattern: int, device: torch.device) -
     require_triton()
     from tridnn.tuning import zone_scan
 
-    return _launchers(zone_scan.launches(zones, zone_bytes, pattern, target_of(device)), device)
+    return launchers(zone_scan.launches(zones, zone_bytes, pattern, target_of(device)), device)
 
 
 def _require_integer(name: str, value: object, least: int = 0, most: int = 2**62) -> None:

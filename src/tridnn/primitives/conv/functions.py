@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.planner.routing import autocast
 from tridnn.primitives.conv import autograd
+from tridnn.primitives.conv.aten import check_bias
 from tridnn.primitives.conv.geometry import Geometry, Padding, Sizes
 from tridnn.primitives.conv.ops import Gradients
 
@@ -42,8 +43,7 @@ def convolution(
     """As `torch.ops.aten.convolution`."""
     geometry = _geometry(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
     input, weight, bias = autocast(input, weight, bias)
-    if bias is not None and bias.dtype != input.dtype:
-        raise InvalidArgumentError(f"the operands must have one dtype: input is {input.dtype}, bias is {bias.dtype}")
+    check_bias(input, bias)
     return autograd.convolve(input, weight, bias, geometry)
 
 

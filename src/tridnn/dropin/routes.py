@@ -1,0 +1,25 @@
+"""The operators of PyTorch that `enable` takes over. A primitive joins with a line in ROUTES."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tridnn.primitives.conv import aten as conv
+
+
+class Route(NamedTuple):
+    """Both functions take the operator's arguments."""
+
+    operator: str  # within aten, with its overload
+    serve: Callable[..., Any]
+    # What a report calls the work. It launches nothing, and raises InvalidArgumentError where the call is not for us.
+    names: Callable[..., Sequence[str]]
+    differentiates: bool = False  # whether `serve` brings its own derivatives, where PyTorch's would not do
+
+
+ROUTES = (
+    Route("convolution", conv.forward, conv.forward_names),
+    Route("_convolution", conv.traced_forward, conv.forward_names),
+    Route("convolution_backward", conv.backward, conv.backward_names),
+)

@@ -1,0 +1,45 @@
+"""One rank of test_distributed.py: trains under DistributedDataParallel, and saves what came of it."""
+
+import copy
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+
+import tridnn
+from tridnn import dropin
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return [parameter.detach().cpu() for parameter in model.parameters()]
+
+
+def main(device, folder):
+    warnings.filterwarnings("error", "Grad strides do not match")
+    torch.backends.cudnn.allow_tf32 = False
+    distributed.init_process_group("gloo")  # which, unlike NCCL, lets two ranks share one GPU
+    rank = distributed.get_rank()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), nn.Tanh()).to(device, memory_format=torch.channels_last)
+    batches = torch.randn(3, 4, 4, 5, 5, device=device)
+    expected = train(copy.deepcopy(model), batches)
+    if rank == 0:  # a rank for each way
+        dropin.enable()
+    else:
+        model = dropin.convert(model)
+    with tridnn.options(strict=True):
+        found = train(nn.parallel.DistributedDataParallel(model), batches.chunk(2, dim=1)[rank])
+    calls = sum(row.calls for row in dropin.report().served)
+    torch.save({"found": found, "expected": expected, "calls": calls}, Path(folder) / f"rank{rank}.pt")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,66 @@
+"""The bounds on waiting that need no clock. benchmarks/host.py measures the rest."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tridnn
+from support.models import Model, assert_near, sample
+from tridnn import dropin
+from tridnn.core.options import Options
+from tridnn.core.target import Target
+from tridnn.planner import calls
+from tridnn.planner.choice import choose
+from tridnn.runtime.signature import Signature
+
+MOST_KERNELS = 8
+
+
+def test_importing_and_enabling_start_nothing_heavy():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import tridnn
+from tridnn.dropin import enable
+enable()
+heavy = {"triton", "torch._dynamo", "sympy", "rich", "click", "matplotlib"} & (set(sys.modules) - before)
+print(sorted(heavy), torch.cuda.is_initialized())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"
+
+
+def meta(shape, channels_last):
+    tensor = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
+
+
+# The weight, the settings, and the input for each of 200 steps.
+SWEEPS = {
+    "lengths": ((256, 256, 3), {"padding": 1}, lambda step: (8, 256, 50 + 7 * step)),
+    "depthwise lengths": ((256, 1, 31), {"padding": 15, "groups": 256}, lambda step: (8, 256, 50 + 7 * step)),
+    "batch sizes": ((256, 256, 3, 3), {"padding": 1}, lambda step: (step, 256, 14, 14)),
+    "strided batch sizes": ((64, 3, 7, 7), {"padding": 3, "stride": 2}, lambda step: (step, 3, 224, 224)),
+}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
+@pytest.mark.parametrize("channels_last", [False, True], ids=["channels-first", "channels-last"])
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_200_shapes_need_few_kernels(sweep, channels_last, direction):
+    weight, settings, shape_at = SWEEPS[sweep]
+    w, kernels = meta(weight, channels_last and len(weight) > 3), set()
+    for step in range(1, 201):
+        problem = tridnn.ConvProblem.from_tensors(meta(shape_at(step), channels_last), w, direction, **settings)
+        kernels.update(map(Signature.of, choose(problem, Target.named("sm_90"), Options()).schedule.launches))
+    assert len(kernels) <= MOST_KERNELS, sorted(signature.kernel.__name__ for signature in kernels)
+
+
+def test_the_plan_cache_is_bounded(device, monkeypatch):
+    monkeypatch.setattr(calls, "MAX_PLANS", 4)
+    model, inputs = Model("conv").to(device), [sample(device, length=length) for length in (3, 4, 5, 6, 7, 3)]
+    expected = [model(x) for x in inputs]
+    with dropin.enable():
+        assert_near([model(x) for x in inputs], expected)
+    assert 0 < len(calls._plans) <= 4
