@@ -27,6 +27,9 @@ ACTIVATIONS = {
     "abs": (),
 }
 _BINARY_OPERATIONS = ("add", "sub", "mul", "div", "min", "max", "min_op", "max_op")
+# The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,21 @@ class Activation:
     @property
     def parameters(self) -> dict[str, float]:
         """Those that differ from their defaults."""
-        values = {field: getattr(self, field.name) for field in fields(self)[1:]}
-        return {field.name: float(value) for field, value in values.items() if value != field.default}
+        values = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return {name: float(value) for name, value in values.items() if value != getattr(Activation, name)}
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return self.name in ("identity", "relu", "abs")
+
+    def has_same_slope_at_output(self, dtype: torch.dtype) -> bool:
+        """Whether an output, rounded to `dtype`, lies on the same linear piece as the input that it came from."""
+        info = torch.finfo(dtype)
+        clips = [abs(clip) for clip in (self.lower, self.upper) if 0 < abs(clip) < math.inf]
+        exact = all(
+            info.tiny <= clip <= info.max and (math.frexp(clip)[0] * 2 / info.eps).is_integer() for clip in clips
+        )
+        return self.name == "relu" and self.slope >= 0 and exact
 
     def __str__(self) -> str:
         return ",".join([self.name, *(f"{name}:{value!r}" for name, value in self.parameters.items())])
@@ -89,9 +105,37 @@ class Activation:
         }
         return definitions[self.name](x)
 
+    def curvature(self, x: Tensor) -> Tensor:
+        """The second derivative, in PyTorch's operators."""
+        match self.name:
+            case "elu":
+                return torch.where(x > 0, 0, self.alpha * x.clamp(max=0).exp())
+            case "gelu":
+                return (2 - x * x) * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+            case "gelu_tanh":
+                inner, rise = x * (GELU_LINEAR + GELU_CUBIC * x * x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
+                return _sigmoid_slope(inner) * (
+                    2 * rise + 6 * GELU_CUBIC * x * x - x * rise * rise * (inner / 2).tanh()
+                )
+            case "silu":
+                return self.beta * _sigmoid_slope(self.beta * x) * (2 - self.beta * x * (self.beta * x / 2).tanh())
+            case "sigmoid":
+                return -_sigmoid_slope(x) * (x / 2).tanh()
+            case "tanh":
+                return -8 * _sigmoid_slope(2 * x) * x.tanh()
+            case "softplus":
+                return torch.where(self.beta * x > 20, 0, self.beta * _sigmoid_slope(self.beta * x))
+        return torch.zeros_like(x)
+
     def _relu(self, x: Tensor) -> Tensor:
+        if not self.parameters:
+            return torch.relu(x)
         below = self.lower + self.slope * (x - self.lower) if self.slope else self.lower
         return torch.where(x <= self.lower, below, torch.where(x >= self.upper, self.upper, x))
+
+
+def _sigmoid_slope(x: Tensor) -> Tensor:
+    return torch.sigmoid(x) * torch.sigmoid(-x)
 
 
 @dataclass(frozen=True)

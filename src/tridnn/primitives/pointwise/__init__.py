@@ -1,0 +1,1 @@
+"""Arithmetic, activations and their gradients, element by element."""

@@ -1,0 +1,141 @@
+"""The pointwise kernel. It walks the result in the order of its memory, in tiles of rows and columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+
+from tridnn.core.epilogue import Activation
+from tridnn.core.integers import cdiv, power_of_two
+from tridnn.core.limits import chunked
+from tridnn.core.schedule import Integer, Launch, Schedule, View
+from tridnn.core.target import Target
+from tridnn.primitives.pointwise.problem import PointwiseProblem, expanded
+from tridnn.tiles.activations import DeviceActivation, activate, activation_gradient, device_activation
+from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, strided, unravel, vector_length
+from tridnn.tiles.overlap import await_predecessor, can_start_early
+
+_TILE_ELEMENTS = 2048
+_CROSSWISE_COLUMNS = 64  # leaves an operand that is contiguous down the rows enough of them to fill its cache lines
+
+
+@triton.jit
+def map_elements(
+    operands: tl.tuple,
+    result: Strided,
+    activation: DeviceActivation,
+    row_sizes: tl.tuple,
+    columns: tl.tensor,
+    first_program: tl.tensor,
+    OPERATION: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY_START: tl.constexpr,
+) -> None:
+    """One program owns COLUMNS elements of the last dimension, in ROWS rows that count through all the others."""
+    row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, tl.cdiv(columns, COLUMNS)))
+    row = unravel(row_tile * ROWS + tl.arange(0, ROWS)[:, None], row_sizes)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    index, mask = row + (column,), (row[0] < row_sizes[0]) & (column < columns)
+    await_predecessor(EARLY_START)
+    a = tl.load(address(operands[0], index), mask, 0.0).to(tl.float64 if DOUBLE else tl.float32)
+    if len(operands) == 2:
+        b = tl.load(address(operands[1], index), mask, 0.0).to(a.dtype)
+    if OPERATION == "add":
+        value = a + b
+    elif OPERATION == "sub":
+        value = a - b
+    elif OPERATION == "mul":
+        value = a * b
+    elif OPERATION == "div":
+        value = a / b if DOUBLE else tl.div_rn(a, b)
+    elif OPERATION == "min":
+        value = tl.minimum(a, b, tl.PropagateNan.ALL)
+    elif OPERATION == "max":
+        value = tl.maximum(a, b, tl.PropagateNan.ALL)
+    elif OPERATION == "neg":
+        value = a * -1
+    elif OPERATION == "exp":
+        value = tl.exp(a)
+    elif OPERATION == "forward":
+        value = activate(a, activation)
+    else:
+        value = activation_gradient(a, b, activation)
+    tl.store(address(result, index), value.to(result.base.dtype.element_ty), mask)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+
+
+class Elementwise:
+    name = "elementwise"
+    version = 1
+
+    def refusal(self, problem: PointwiseProblem, target: Target) -> str | None:
+        return None
+
+    def configs(self, problem: PointwiseProblem, target: Target) -> list[Tile]:
+        *operands, result = _simplified(problem)
+        crosswise = any(view.strides[-2] == 1 < view.strides[-1] for view in operands)
+        columns = power_of_two(result.shape[-1], 1, _CROSSWISE_COLUMNS if crosswise else _TILE_ELEMENTS)
+        return [Tile(_TILE_ELEMENTS // columns, columns)]
+
+    def schedule(self, problem: PointwiseProblem, target: Target, config: Tile) -> Schedule:
+        *operands, result = views = _simplified(problem)
+        *outer, rows, columns = result.shape
+        wide, early_start = needs_wide_indices(views), can_start_early(target)
+        vector, function = max(map(vector_length, views)), problem.function
+        # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
+        row_vector = vector if any(view.strides[-2] == 1 for view in views) else 1
+        arguments = {
+            "operands": tuple(strided(view, wide) for view in operands),
+            "result": strided(result, wide),
+            "activation": device_activation(Activation() if isinstance(function, str) else function),
+            "row_sizes": (*(Integer(size, wide=wide) for size in outer), hinted(rows, row_vector, wide)),
+            "columns": hinted(columns, vector, wide),
+            "OPERATION": function if isinstance(function, str) else problem.direction,
+            "DOUBLE": any(view.dtype == torch.float64 for view in operands),
+            "ROWS": config.rows,
+            "COLUMNS": config.columns,
+            "EARLY_START": early_start,
+        }
+        programs = cdiv(math.prod(outer) * rows, config.rows) * cdiv(columns, config.columns)
+        launch = Launch(map_elements, (programs,), arguments, early_start=early_start)
+        return Schedule(chunked(launch, target, wide), order=None)
+
+
+def _simplified(problem: PointwiseProblem) -> list[View]:
+    """The operands and then the result, in one shape of as few dimensions as their strides allow, but at least two.
+
+    The result is most nearly contiguous along the last, and an operand in another layout along the one before.
+    """
+    specs = {**problem.inputs, **problem.outputs}
+    views = [View.whole(name, expanded(spec, problem.result.shape)) for name, spec in specs.items()]
+    result = views[-1]
+    dims = sorted((dim for dim, size in enumerate(result.shape) if size != 1), key=lambda dim: -result.strides[dim])
+    views = [view.permute(*dims) for view in views]
+    for dim in reversed(range(len(dims) - 1)):
+        if all(view.strides[dim] == view.shape[dim + 1] * view.strides[dim + 1] for view in views):
+            views = [_merged(view, dim) for view in views]
+    views = [view.unsqueeze(0, max(2 - len(view.shape), 0)) for view in views]
+    *outer, last = range(len(views[0].shape))
+    outer.sort(key=lambda dim: _is_contiguous_along(dim, views))
+    return [view.permute(*outer, last) for view in views]
+
+
+def _is_contiguous_along(dim: int, views: Sequence[View]) -> bool:
+    return any(view.strides[dim] == 1 < view.strides[-1] for view in views)
+
+
+def _merged(view: View, dim: int) -> View:
+    shape = (*view.shape[:dim], view.shape[dim] * view.shape[dim + 1], *view.shape[dim + 2 :])
+    return replace(view, shape=shape, strides=view.strides[:dim] + view.strides[dim + 1 :])
