@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tridnn.core.epilogue import Activation
 from tridnn.planner.calls import call
+from tridnn.primitives.conv.folding import folded
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.problem import ConvProblem, allows_tf32
 
@@ -33,6 +34,8 @@ def forward(
 
 def backward_data(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
     """Of `x`, only the shape and the layout count."""
+    if geometry.padding_mode != "zeros":
+        return folded(backward_data, dy, x, w, geometry)
     return call(_backward_data, (geometry, allows_tf32(x.dtype)), dy, w, x)[0]
 
 
