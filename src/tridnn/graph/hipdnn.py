@@ -1,0 +1,216 @@
+"""hipDNN's JSON form of a graph. Keys that mean nothing to tridnn are kept, and written back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.graph.nodes import PARAMETERS, ConvolutionNode, Node, PointwiseNode, blamed_on, node_label
+from tridnn.graph.tensors import GraphTensor
+from tridnn.graph.validation import MAX_NODES
+from tridnn.primitives.conv.geometry import Geometry
+from tridnn.primitives.conv.problem import OPERANDS
+
+MAX_JSON_BYTES = 8 * 2**20
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_DTYPES = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
+_TYPE_NAMES = {None: "unset"} | {dtype: name for name, dtype in _DTYPES.items()}
+_VALUE_TYPES = {"half": "Float16Value", "bfloat16": "BFloat16Value", "float": "Float32Value", "double": "Float64Value"}
+_CONVOLUTIONS = {
+    "ConvolutionFwdAttributes": "forward",
+    "ConvolutionBwdAttributes": "backward_data",
+    "ConvolutionWrwAttributes": "backward_weights",
+}
+_POINTWISE = "PointwiseAttributes"
+_POINTWISE_INPUTS = ("in_0", "in_1", "in_2")
+_MODES = ("CROSS_CORRELATION", "CONVOLUTION")
+
+
+class _Graph(msgspec.Struct):
+    tensors: list[Json]
+    nodes: list[Json]
+    name: str = ""
+    compute_data_type: str = "unset"
+    io_data_type: str = "unset"
+    intermediate_data_type: str = "unset"
+
+
+class _Tensor(msgspec.Struct):
+    uid: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    name: str = ""
+    data_type: str = "unset"
+    virtual: bool = False
+    value: float | None = None
+
+
+class _Node(msgspec.Struct):
+    type: str
+    inputs: Json
+    outputs: Json
+    name: str = ""
+    compute_data_type: str = "unset"
+    parameters: Json = {}
+
+
+class _ConvolutionParameters(msgspec.Struct):
+    pre_padding: tuple[int, ...]
+    post_padding: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    conv_mode: str = _MODES[0]
+
+
+def read(text: str | bytes) -> tuple[Json, list[GraphTensor], list[Node]]:
+    """The graph's own keys, its tensors and its nodes."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if len(data) > MAX_JSON_BYTES:
+        raise InvalidArgumentError(f"a graph's JSON may have at most {MAX_JSON_BYTES} bytes, and this has {len(data)}")
+    try:
+        document = json.loads(data)  # from bytes, so that a byte order mark is understood
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"the graph is not valid JSON: {error}") from None
+    with blamed_on("the graph"):
+        graph = _converted(document, _Graph)
+    if len(graph.nodes) > MAX_NODES:
+        raise InvalidArgumentError(f"a graph may have at most {MAX_NODES} nodes, and this has {len(graph.nodes)}")
+    # Nodes come first: where tridnn lacks both a node and the type of one of its tensors, the node says more.
+    nodes = [_read_node(entry, position, graph) for position, entry in enumerate(graph.nodes)]
+    tensors = [_read_tensor(entry, graph) for entry in graph.tensors]
+    return _without(document, ("tensors", "nodes")), tensors, nodes
+
+
+def write(header: Mapping[str, Any], tensors: Sequence[GraphTensor], nodes: Sequence[Node]) -> str:
+    def first_type(virtual: bool) -> str:
+        return _TYPE_NAMES[next((each.dtype for each in tensors if each.virtual == virtual), torch.float32)]
+
+    types = {
+        "compute_data_type": "float",
+        "io_data_type": first_type(False),
+        "intermediate_data_type": first_type(True),
+    }
+    lists = {"tensors": [*map(_write_tensor, tensors)], "nodes": [*map(_write_node, nodes)]}
+    return json.dumps({"name": "", **types, **header, **lists}, indent=2) + "\n"
+
+
+def _converted(value: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidArgumentError(str(error)) from None
+
+
+def _without(entry: Json, keys: Iterable[str]) -> Json:
+    return {key: value for key, value in entry.items() if key not in keys}
+
+
+def _dtype(name: str, default: str) -> torch.dtype | None:
+    name = default if name == "unset" else name
+    if name != "unset" and name not in _DTYPES:
+        raise InvalidArgumentError(f"tridnn has no data type {name!r}; it has {', '.join(_DTYPES)}")
+    return _DTYPES.get(name)
+
+
+def _read_tensor(entry: Json, graph: _Graph) -> GraphTensor:
+    with blamed_on(f"tensor {entry.get('name', '')!r} (uid {entry.get('uid')})"):
+        given = _converted(entry, _Tensor)
+        dtype = _dtype(given.data_type, graph.intermediate_data_type if given.virtual else graph.io_data_type)
+        if dtype is None:
+            raise InvalidArgumentError("neither it nor the graph sets its data type")
+    other_keys = _without(entry, _Tensor.__struct_fields__)
+    return GraphTensor(given.uid, given.dims, given.strides, dtype, given.virtual, given.name, given.value, other_keys)
+
+
+def _write_tensor(tensor: GraphTensor) -> Json:
+    type_name = _TYPE_NAMES[tensor.dtype]
+    entry = {"uid": tensor.uid, "name": tensor.name, "data_type": type_name}
+    entry |= {"dims": tensor.dims, "strides": tensor.strides, "virtual": tensor.virtual}
+    if tensor.value is not None:
+        entry |= {"value_type": _VALUE_TYPES[type_name], "value": tensor.value}
+    return entry | dict(tensor.other_keys)
+
+
+def _uid(operands: Json, role: str) -> int:
+    key = f"{role}_tensor_uid"
+    if operands.get(key) is None:
+        raise InvalidArgumentError(f"an operand is missing: {key} is not set")
+    with blamed_on(key):
+        return _converted(operands[key], int)
+
+
+def _read_node(entry: Json, position: int, graph: _Graph) -> Node:
+    with blamed_on(node_label(entry.get("name", ""), position)):
+        if entry.get("type") not in (known := (*_CONVOLUTIONS, _POINTWISE)):
+            raise InvalidArgumentError(f"tridnn has no node of type {entry.get('type')!r}; it has {', '.join(known)}")
+        given = _converted(entry, _Node)
+        shared: Json = {
+            "name": given.name,
+            "position": position,
+            "compute_dtype": _dtype(given.compute_data_type, graph.compute_data_type),
+            "other_keys": _without(entry, _Node.__struct_fields__),
+        }
+        return (_read_pointwise if given.type == _POINTWISE else _read_convolution)(given, shared)
+
+
+def _read_convolution(given: _Node, shared: Json) -> Node:
+    direction = _CONVOLUTIONS[given.type]
+    found = _converted(given.parameters, _ConvolutionParameters)
+    if found.conv_mode not in _MODES:
+        raise InvalidArgumentError(f"conv_mode must be {' or '.join(_MODES)}, not {found.conv_mode!r}")
+    per_axis = (found.stride, found.pre_padding, found.post_padding, found.dilation, (0,) * len(found.stride))
+    geometry = Geometry(*per_axis, flip=found.conv_mode == "CONVOLUTION")
+    read, written = OPERANDS[direction]
+    inputs, output = tuple(_uid(given.inputs, role) for role in read), _uid(given.outputs, written)
+    return ConvolutionNode(inputs=inputs, output=output, direction=direction, geometry=geometry, **shared)
+
+
+def _read_pointwise(given: _Node, shared: Json) -> Node:
+    used = {key: value for key, value in given.inputs.items() if value is not None}
+    count = max((n for n, role in enumerate(_POINTWISE_INPUTS, 1) if f"{role}_tensor_uid" in used), default=1)
+    inputs = tuple(_uid(used, role) for role in _POINTWISE_INPUTS[:count])
+    parameters = {}
+    for key in used.keys() & {*PARAMETERS, "axis_tensor_uid"}:
+        with blamed_on(key):
+            parameters[key] = _converted(used[key], float)
+    with blamed_on("operation"):
+        operation = _converted(used.get("operation"), str)
+    output = _uid(given.outputs, "out_0")
+    return PointwiseNode(inputs=inputs, output=output, operation=operation, parameters=parameters, **shared)
+
+
+def _uids(roles: Sequence[str], uids: Sequence[int | None]) -> Json:
+    return {f"{role}_tensor_uid": uid for role, uid in zip(roles, uids, strict=False)}
+
+
+def _write_node(node: Node) -> Json:
+    if isinstance(node, ConvolutionNode):
+        kind = next(name for name, direction in _CONVOLUTIONS.items() if direction == node.direction)
+        (read, written), geometry = OPERANDS[node.direction], node.geometry
+        parameters = _ConvolutionParameters(
+            geometry.pad_before, geometry.pad_after, geometry.stride, geometry.dilation, _MODES[geometry.flip]
+        )
+        body = {"inputs": _uids(read, node.inputs), "outputs": _uids([written], [node.output])}
+        body["parameters"] = msgspec.structs.asdict(parameters)
+    else:
+        assert isinstance(node, PointwiseNode)
+        kind, uids = _POINTWISE, _uids((*_POINTWISE_INPUTS, "axis"), (*node.inputs, None, None, None))
+        # JSON has no infinity, and an upper clip there is the same as none.
+        finite = {key: value for key, value in node.parameters.items() if value != torch.inf}
+        inputs = {"operation": node.operation, **uids, **dict.fromkeys(PARAMETERS), **finite}
+        body = {"inputs": inputs, "outputs": _uids(["out_0"], [node.output])}
+    return {
+        "name": node.name,
+        "type": kind,
+        "compute_data_type": _TYPE_NAMES[node.compute_dtype],
+        **body,
+        **node.other_keys,
+    }

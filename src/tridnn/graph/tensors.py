@@ -1,0 +1,64 @@
+"""A graph's tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.tensors import DTYPE_NAMES, TensorSpec
+
+MAX_RANK = 8
+MAX_ELEMENTS = 2**48
+
+
+@dataclass(frozen=True)
+class GraphTensor:
+    """A virtual one lies in the workspace, or nowhere once fused. A scalar has a `value`. Others are the caller's."""
+
+    uid: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    virtual: bool = False
+    name: str = ""
+    value: float | None = None
+    other_keys: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # of its JSON
+
+    def __post_init__(self) -> None:
+        if fault := self._fault():
+            raise InvalidArgumentError(f"{self}: {fault}")
+
+    def _fault(self) -> str | None:
+        if not all(type(number) is int for number in (self.uid, *self.dims, *self.strides)):
+            return "its uid, dims and strides must be integers"
+        if self.dtype not in DTYPE_NAMES:
+            return f"tridnn has no type {self.dtype!r}; it has {', '.join(map(str, DTYPE_NAMES))}"
+        if not 1 <= len(self.dims) <= MAX_RANK:
+            return f"it has {len(self.dims)} dims, where 1 to {MAX_RANK} are possible"
+        if len(self.strides) != len(self.dims):
+            return f"it has {len(self.dims)} dims and {len(self.strides)} strides"
+        if min(self.dims) < 1 or min(self.strides) < 0:
+            return f"its dims {self.dims} must be positive, and its strides {self.strides} not negative"
+        if max(self.spec.numel, self.spec.span, *self.strides) > MAX_ELEMENTS:
+            return f"it spans more than {MAX_ELEMENTS} elements"
+        if self.value is not None and (self.virtual or self.spec.numel > 1 or not math.isfinite(self.value)):
+            return "a scalar must have one element, a finite value, and not be virtual"
+        return None
+
+    @property
+    def spec(self) -> TensorSpec:
+        """As it lies in memory. Of a virtual tensor's strides, only the memory format counts."""
+        declared = TensorSpec(self.dims, self.strides, self.dtype)
+        return declared.densified() if self.virtual else declared
+
+    @property
+    def is_callers(self) -> bool:
+        return not self.virtual and self.value is None
+
+    def __str__(self) -> str:
+        return f"tensor {self.name!r} (uid {self.uid})" if self.name else f"tensor with uid {self.uid}"

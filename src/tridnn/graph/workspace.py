@@ -1,0 +1,73 @@
+"""Where a graph's intermediate tensors lie in its workspace. One that is no longer read gives up its room."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from tridnn.core.errors import NoSolverError
+from tridnn.core.integers import round_up
+from tridnn.core.options import current_options, options
+from tridnn.core.problem import Problem
+from tridnn.core.schedule import SCRATCH_ALIGNMENT
+from tridnn.graph.fusion import Step
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PlacedStep:
+    step: Step
+    offsets: Mapping[Hashable, int]  # in bytes, of those of its operands that lie in the workspace
+    scratch_offset: int  # its solver's scratch starts here, above every tensor that is alive
+
+    def within_limit(self, function: Callable[[Problem], T]) -> T:
+        """Calls `function` on the step's problem, under what the tensors leave of the workspace limit."""
+        limit, needed = current_options().workspace_limit, self.scratch_offset
+        try:
+            if limit is not None and needed > limit:
+                raise NoSolverError(f"intermediate tensors need {needed} bytes of workspace, and the limit is {limit}")
+            with options(workspace_limit=None if limit is None else limit - needed):
+                return function(self.step.problem)
+        except NoSolverError as error:
+            raise NoSolverError(f"{self.step}: {error}") from None
+
+    def operands(self, outside: Mapping[Any, Tensor], workspace: Tensor | None) -> Iterator[Tensor]:
+        """The step's inputs and then its output. `workspace` is a flat tensor of bytes."""
+        step = self.step
+        specs = (*step.problem.inputs.values(), *step.problem.outputs.values())
+        for key, spec in zip((*step.reads, step.writes), specs, strict=True):
+            if workspace is not None and key in self.offsets:
+                start = self.offsets[key]
+                yield workspace[start : start + spec.nbytes].view(spec.dtype).as_strided(spec.shape, spec.strides)
+            else:
+                yield outside[key]
+
+
+def place(steps: Sequence[Step], outside: Collection[Hashable]) -> list[PlacedStep]:
+    """`outside` names the tensors that have memory of their own."""
+    last_use = {key: index for index, step in enumerate(steps) for key in (*step.reads, step.writes)}
+    alive: dict[Hashable, range] = {}
+    placed = []
+    for index, step in enumerate(steps):
+        if step.writes not in outside and step.writes not in alive:
+            (spec,) = step.problem.outputs.values()
+            alive[step.writes] = _first_fit(round_up(spec.nbytes, SCRATCH_ALIGNMENT), alive.values())
+        offsets = {key: alive[key].start for key in (*step.reads, step.writes) if key in alive}
+        placed.append(PlacedStep(step, offsets, max((room.stop for room in alive.values()), default=0)))
+        for key in offsets:
+            if last_use[key] == index:
+                del alive[key]
+    return placed
+
+
+def _first_fit(size: int, taken: Iterable[range]) -> range:
+    start = 0
+    for room in sorted(taken, key=lambda room: room.start):
+        if room.start - start >= size:
+            break
+        start = room.stop
+    return range(start, start + size)
