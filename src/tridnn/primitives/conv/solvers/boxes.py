@@ -39,7 +39,7 @@ class Boxes(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def cut(lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width: int = 1) -> Boxes:
-    """The cheapest boxes of `volume` positions. Each costs `box_cost` visits, and more if narrower than `best_width`."""
+    """The cheapest boxes of this volume. Each costs `box_cost` visits, and more if narrower than `best_width`."""
     powers = [2**power for power in range(volume.bit_length())]
     visits = [{extent: _visits(line, extent) for extent in powers if line.allows(extent)} for line in lines]
 

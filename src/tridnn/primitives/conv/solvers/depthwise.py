@@ -96,7 +96,7 @@ class Depthwise:
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
         layout, form = _Layout.of(problem), Correlation.of(problem, target)
         axis, positions = layout.axes(form.axes)[2], form.positions[3 if layout.channels_last else 2]
-        strips = _strips(axis, positions, layout, 8)
+        strips = _strips(axis, positions, layout, 8)[:2]
         vectors = (4, 8, 2) if layout.channels_last else (8, 4) if strips == [1] else (2, 1, 4)
         return [Config(strip, vector) for strip in strips for vector in vectors]
 

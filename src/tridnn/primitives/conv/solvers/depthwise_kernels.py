@@ -90,7 +90,8 @@ def depthwise_correlation(
         for j in tl.static_range(TAPS):
             tap = walk.taps(walks, windows, (step_d, step_h, j))
             weight = tl.load(address(weights, (k, g, c) + tap), is_channel & (j < windows[2].count), 0.0)
-            weight, updated = weight.to(zero.dtype), ()  # type: Any, Any
+            weight = weight.to(zero.dtype)
+            updated = ()  # type: Any
             for i in tl.static_range(SHAPE.STRIP):
                 value = values[i * walks[2].STRIDE + (j if LOWEST == 0 else LOWEST - j)]
                 updated = updated + (tl.fma(value, weight, totals[i]),)

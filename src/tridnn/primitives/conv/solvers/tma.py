@@ -213,7 +213,7 @@ def _launch(staged: _Staged, config: Config, target: Target, output: Correlation
         result_map=result_map,
         result=strided(result, wide, vector or 1),
         epilogue=device_epilogue(output.epilogue, output.activation, wide),
-        walks=walk.walks(form.axes, form.source, form.result, form.backwards, wide=False),
+        walks=walk.walks(form.axes, form.source, form.result, form.backwards, wide=False, any_filter=True),
         tiles=(config.split, *box_counts, *phases, groups if groups > 1 else Constant(1), filter_tiles),
         box_bits=tuple(extent.bit_length() - 1 for extent in boxes.extents),
         samples=form.result.shape[0],

@@ -159,7 +159,7 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View) -> La
         feature_map=staging.image_map(form.feature, (*boxes.extents, config.filters), (1,) * 4),
         result_map=TensorMap(result, (1, 1, config.filters, config.columns), (1,) * 4) if by_tma else None,
         result=strided(result, needs_wide_indices([result])),
-        walks=walk.walks(form.axes, form.image, form.feature, backwards=False, wide=False),
+        walks=walk.walks(form.axes, form.image, form.feature, backwards=False, wide=False, any_filter=True),
         tiles=tiles,
         boxes=boxes.counts,
         box_bits=tuple(extent.bit_length() - 1 for extent in boxes.extents),

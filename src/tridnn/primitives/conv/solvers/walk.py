@@ -37,15 +37,21 @@ class Window(NamedTuple):
     origin: Any
 
 
-def walks(axes: Sequence[Axis], source: View, result: View, backwards: bool, wide: bool) -> tuple[Walk, ...]:
+def walks(
+    axes: Sequence[Axis], source: View, result: View, backwards: bool, wide: bool, any_filter: bool = False
+) -> tuple[Walk, ...]:
+    """With `any_filter`, TAPS and STRIDE are given at run time, so that more layers share a binary."""
+    loose = Integer if any_filter else Constant
+
     def walk(axis: Axis, source_size: int, result_size: int) -> Walk:
         sizes = (Integer(value, wide=wide) for value in (source_size, result_size, axis.pad * (1 if backwards else -1)))
         if not backwards:
-            return Walk(*sizes, *map(Constant, (axis.taps, axis.stride, axis.dilation, 1, 1, axis.dilation, 0)))
+            constants = (axis.dilation, 1, 1, axis.dilation, 0)
+            return Walk(*sizes, loose(axis.taps), loose(axis.stride), *map(Constant, constants))
         shared = math.gcd(axis.stride, axis.dilation)
         tap_step, jump = axis.stride // shared, axis.dilation // shared
-        constants = (axis.taps, 1, -jump, axis.stride, tap_step, axis.dilation, pow(jump, -1, tap_step))
-        return Walk(*sizes, *map(Constant, constants))
+        constants = (-jump, axis.stride, tap_step, axis.dilation, pow(jump, -1, tap_step))
+        return Walk(*sizes, loose(axis.taps), Constant(1), *map(Constant, constants))
 
     return tuple(map(walk, axes, source.shape[3:], result.shape[3:]))
 
@@ -58,7 +64,7 @@ def position_counts(positions: Sequence[int], rank: int, wide: bool) -> tuple[In
 @triton.jit
 def window(walk: Walk, phase: tl.tensor) -> Any:
     if walk.PHASES == 1:
-        first_tap, count, origin = 0, walk.TAPS + 0, walk.shift
+        first_tap, count, origin = 0, walk.TAPS, walk.shift
     else:
         target = phase + walk.shift
         shared = walk.PHASES // walk.TAP_STEP
