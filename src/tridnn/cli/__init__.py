@@ -1,1 +1,18 @@
 """The command line: the only code that prints."""
+
+from __future__ import annotations
+
+import click
+
+from tridnn import __version__
+from tridnn.cli.bench import bench
+from tridnn.cli.db import db
+from tridnn.cli.doctor import doctor
+from tridnn.cli.explain import explain
+from tridnn.cli.tune import tune
+
+
+@click.group(commands=[bench, tune, explain, db, doctor])
+@click.version_option(__version__, prog_name="tridnn")
+def main() -> None:
+    """Deep-learning primitives for the GPU. Start with: tridnn bench --network resnet50"""

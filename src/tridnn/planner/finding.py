@@ -8,7 +8,7 @@ import shlex
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,10 +44,7 @@ class Finding(Candidate):
 
 def needs_search(problem: Problem, device: torch.device, options: Options) -> bool:
     """Whether the options allow a candidate that the user's own record has not tried."""
-    target = target_of(device)
-    record = store.own(target.arch, problem.record_key)
-    allowed = (each for each in candidates(problem, target, options) if each.refusal is None)
-    return any(not (result := recorded(problem, each, record)) or result.outcome == "untried" for each in allowed)
+    return any(finding.outcome == "untried" for finding in recall(problem, device, options))
 
 
 def search_and_record(
@@ -87,11 +84,25 @@ def search_and_record(
             conclude({to_try[crash.place]: Verdict("rejected", str(crash))})
             raise
         conclude(dict(zip(to_try, found, strict=True)))
-    findings = [
+    return _quickest_first((listed[place], verdicts[place]) for place in earlier)
+
+
+def recall(problem: Problem, device: torch.device, options: Options) -> list[Finding]:
+    """The findings that the user's record holds, with no search."""
+    target = target_of(device)
+    record = store.own(target.arch, problem.record_key)
+    allowed = (each for each in candidates(problem, target, options) if each.refusal is None)
+    results = ((each, recorded(problem, each, record)) for each in allowed)
+    return _quickest_first(
+        (each, Verdict(old.outcome, old.reason, old.time_us) if old else Verdict("untried")) for each, old in results
+    )
+
+
+def _quickest_first(verdicts: Iterable[tuple[Candidate, Verdict]]) -> list[Finding]:
+    findings = (
         Finding(each.solver, each.config, each.schedule, verdict.reason, verdict.outcome, verdict.time_us)
-        for place, each in enumerate(listed)
-        if (verdict := verdicts.get(place))
-    ]
+        for each, verdict in verdicts
+    )
     return sorted(findings, key=lambda finding: math.inf if finding.time_us is None else finding.time_us)
 
 

@@ -71,13 +71,18 @@ def _first_not_finite(names: Iterable[str], tensors: Sequence[Tensor]) -> str | 
     return None
 
 
-@functools.cache
 def _log(destination: str) -> Callable[[str], object] | None:
     if destination.lower() in ("", "0", "false", "no", "off"):
         return None
     if destination.lower() in ("1", "true", "yes", "on"):
         return lambda line: sys.stderr.write(line)
-    try:  # appended a line at a time, so that processes can share it
-        return Path(destination).open("a", buffering=1, encoding="utf-8").write
+    return functools.partial(_append, Path(destination).absolute())
+
+
+def _append(path: Path, line: str) -> None:
+    """A line at a time, so that processes can share the file."""
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(line)
     except OSError as error:
         raise InvalidArgumentError(f"TRIDNN_LOG must be 1 or a file that can be written: {error}") from None

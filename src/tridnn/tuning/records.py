@@ -91,8 +91,9 @@ class _Document(_Header):
     records: list[Record]
 
 
-def encode(records: Sequence[Record]) -> str:
-    return msgspec.json.format(msgspec.json.encode(_Document(FORMAT_VERSION, list(records))), indent=1).decode() + "\n"
+def encode(records: Sequence[Record], one_line: bool = False) -> str:
+    text = msgspec.json.encode(_Document(FORMAT_VERSION, list(records))).decode()
+    return (text if one_line else msgspec.json.format(text, indent=1)) + "\n"
 
 
 def decode(data: bytes, source: str) -> list[Record]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from tridnn.tuning.records import Outcome
 from tridnn.tuning.timing import race
 from tridnn.tuning.verification import VerificationError, Verifier
 
+Builds = set[Future[object]]
 Stage = Literal["compiling", "running"]
 # Is told the place of the candidate that is about to be worked on, or None where no single one is.
 Announce = Callable[[int | None, Stage], None]
@@ -80,7 +82,7 @@ class _Search:
         self._turn_to(None, "compiling")
         compilers = ThreadPoolExecutor(thread_name_prefix="tridnn-compile")
         try:
-            builds = self._start_builds(compilers) if parallel and self._device.type == "cuda" else {}
+            builds = compile_ahead(self._candidates, self._device, compilers if parallel else None)
             inputs = self._verify_all(builds)
             if self._passed:
                 plans = list(self._passed)
@@ -97,27 +99,12 @@ class _Search:
             compilers.shutdown(wait=False, cancel_futures=True)
         return [self._verdicts[place] for place in range(len(self._candidates))]
 
-    def _start_builds(self, compilers: ThreadPoolExecutor) -> dict[int, list[Future[object]]]:
-        """Fills the compiler's cache. What fails here fails again, and is reported, when its plan is made."""
-        from tridnn.runtime.compiler import compile_kernel
-
-        started: dict[Signature, Future[object]] = {}
-        builds: dict[int, list[Future[object]]] = {}
-        for place, candidate in enumerate(self._candidates):
-            assert candidate.schedule is not None
-            with suppress(KernelError):
-                for signature in map(Signature.of, candidate.schedule.launches):
-                    if signature not in started:
-                        started[signature] = compilers.submit(compile_kernel, signature, target_of(self._device))
-                    builds.setdefault(place, []).append(started[signature])
-        return builds
-
-    def _verify_all(self, builds: dict[int, list[Future[object]]]) -> Sequence[torch.Tensor]:
+    def _verify_all(self, builds: Sequence[Builds]) -> Sequence[torch.Tensor]:
         """Returns inputs to time on. The reference is computed while the compilers work, and freed on return."""
         verifier = Verifier(self._problem, self._device)
-        wait({build for each in builds.values() for build in each}, timeout=self._budget / 2)
+        wait(set().union(*builds), timeout=self._budget / 2)
         for place in range(len(self._candidates)):
-            is_built = all(build.done() for build in builds.get(place, ()))
+            is_built = all(build.done() for build in builds[place])
             if self._passed and (time.monotonic() > self._deadline or not is_built):
                 self._verdicts[place] = Verdict("skipped", f"the time budget of {self._budget:g} s ran out")
             elif failure := self._verify(place, verifier):
@@ -156,6 +143,24 @@ class _Search:
                 raise
             names = kernel_names(self._candidates[self._place])
             raise CrashError(self._place, f"{names} crashed on the GPU: {_headline(error)}") from cause
+
+
+def compile_ahead(candidates: Sequence[Candidate], device: torch.device, compilers: Executor | None) -> list[Builds]:
+    """Starts on each candidate's binaries, once each, to fill the compiler's cache.
+
+    What fails here fails again, and is reported, when its plan is made.
+    """
+    builds: list[Builds] = [set() for _ in candidates]
+    if device.type != "cuda" or compilers is None:
+        return builds
+    from tridnn.runtime.compiler import compile_kernel
+
+    start = functools.cache(lambda signature: compilers.submit(compile_kernel, signature, target_of(device)))
+    for candidate, own in zip(candidates, builds, strict=True):
+        assert candidate.schedule is not None
+        with suppress(KernelError):
+            own.update(start(Signature.of(launch)) for launch in candidate.schedule.launches)
+    return builds
 
 
 def kernel_names(candidate: Candidate) -> str:

@@ -175,11 +175,11 @@ class ConvProblem(Problem):
     def record_key(self) -> str:
         """The text form, with the batch and the image rounded up, and only the kind of their layouts."""
         batch, channels, *image = self.x.shape
-        sizes = "x".join(map(str, (nearby(batch), channels, *map(nearby, image))))
-        operands = {"x": self.x, "y": self.y, "residual": self.epilogue.residual}
+        sizes = {"x": (nearby(batch), channels, *map(nearby, image)), "w": self.w.shape}
+        operands = {"x": self.x, "w": self.w, "y": self.y, **self.epilogue.operands}
         words = [word for word in str(self).split() if word.partition("=")[0] not in operands]
-        layouts = [f"{name}:{_layout_kind(spec)}" for name, spec in operands.items() if spec]
-        return " ".join([*words[:3], f"x~{sizes}", *words[3:], *layouts])
+        words += [f"{name}~{'x'.join(map(str, shape))}" for name, shape in sizes.items()]
+        return " ".join(words + [f"{name}:{_layout_kind(spec)}" for name, spec in operands.items()])
 
     def trials(self, generator: torch.Generator) -> Iterator[Trial]:
         yield trials.on_integers(self, generator)

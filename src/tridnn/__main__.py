@@ -1,0 +1,6 @@
+"""`python -m tridnn`."""
+
+from tridnn.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="tridnn")

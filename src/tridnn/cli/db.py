@@ -1,0 +1,96 @@
+"""`tridnn db`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import BinaryIO, TextIO
+
+import click
+import msgspec
+
+from tridnn.cli.terminal import columns, counted, emit, figure, json_option, notice, plain_messages, progress, say
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.tuning import records, store
+
+MAX_FILE_BYTES = 256 * 2**20
+_WIDTHS = (-11, 10, 8, -14, -1)
+
+
+@click.group()
+def db() -> None:
+    """List, export, merge or clear the tuning records."""
+
+
+@db.command("list")
+@click.option("--shipped", is_flag=True, help="Those in the package, in place of yours.")
+@json_option
+@plain_messages()
+def list_records(shipped: bool, as_json: bool) -> None:
+    """Show each record's quickest solver."""
+    found = list(store.shipped().values()) if shipped else store.all_own()
+    if found and not as_json:
+        say(columns(("arch", "us", "rejected", "solver", "problem"), _WIDTHS))
+    for record in found:
+        if as_json:
+            emit(msgspec.to_builtins(record))
+            continue
+        best, rejected = record.quickest, sum(result.outcome == "rejected" for result in record.results)
+        time_us, solver = (best.time_us, best.solver) if best else (None, "-")
+        say(columns((record.arch, figure(time_us, ".1f"), rejected, solver, record.problem), _WIDTHS))
+    mean = (
+        f" A search took {statistics.fmean(each.search_seconds for each in found):.2f} s on average." if found else ""
+    )
+    say(f"{counted(len(found), 'record')} in {store.SHIPPED if shipped else store.folder()}.{mean}", err=as_json)
+
+
+@db.command()
+@click.argument("file", type=click.File("w", encoding="utf-8", atomic=True), default="-")
+@json_option
+@plain_messages()
+def export(file: TextIO, as_json: bool) -> None:
+    """Write your records to FILE, or to standard output."""
+    found = store.all_own()
+    file.write(records.encode(found, one_line=as_json))
+    say(f"Exported {counted(len(found), 'record')}.", err=True)
+
+
+@db.command()
+@click.argument("files", type=click.File("rb"), nargs=-1, required=True)
+@json_option
+@plain_messages()
+def merge(files: Sequence[BinaryIO], as_json: bool) -> None:
+    """Lay exported FILES over your records.
+
+    Their times replace yours, and the rejections of both are kept. If one cannot be read, nothing changes.
+    """
+    incoming, merged = [record for file in files for record in _read(file)], 0
+    for record in progress(incoming, "merging", len(incoming)):
+        try:
+            store.save(record)
+            merged += 1
+        except records.NewerFormatError as error:
+            notice(f"left as it is: {error}")
+    _conclude("merged", merged, as_json)
+
+
+@db.command()
+@json_option
+@plain_messages()
+def clear(as_json: bool) -> None:
+    """Delete your records."""
+    _conclude("cleared", store.clear(), as_json)
+
+
+def _read(file: BinaryIO) -> list[records.Record]:
+    name = getattr(file, "name", "standard input")
+    if len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+        raise InvalidArgumentError(f"{name} is past the limit of {MAX_FILE_BYTES} bytes for a file of records")
+    return records.decode(data, name)
+
+
+def _conclude(done: str, count: int, as_json: bool) -> None:
+    if as_json:
+        emit({done: count, "folder": str(store.folder())})
+    else:
+        say(f"{done.capitalize()} {counted(count, 'record')}: {store.folder()}")

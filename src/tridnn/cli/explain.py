@@ -1,0 +1,72 @@
+"""`tridnn explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+import torch
+
+from tridnn.cli.common import problem_command
+from tridnn.cli.terminal import candidate_fields, counted, emit, notice, progress, say
+from tridnn.cli.workload import Workload
+from tridnn.core.options import current_options
+from tridnn.core.problem import Candidate, Problem
+from tridnn.core.target import TARGETS, Target
+from tridnn.planner import choice
+from tridnn.planner.ranking import recorded
+from tridnn.runtime.devices import resolve_target
+from tridnn.tuning import store
+
+
+@problem_command()
+@click.option("--target", "arch", metavar="ARCH", help=f"One of {', '.join(TARGETS)}. By default, this GPU.")
+def explain(workload: Workload, as_json: bool, arch: str | None) -> None:
+    """Say what would run, and why the rest would not.
+
+    It needs no GPU, and compiles nothing.
+    """
+    target = resolve_target(arch)
+    if arch is None and not torch.cuda.is_available():
+        notice("There is no GPU, so this is for the interpreter. Name a GPU with the likes of --target sm_90.")
+    nodes = {step.problem: step.nodes for graph in workload.graphs for step in graph.explain(target)}
+    for problem, count in progress(workload.counts.items(), "explaining", len(workload.counts)):
+        candidates = choice.explain(problem, target)
+        reasons = _reasons(problem, candidates, target)
+        if as_json:
+            listed = [candidate_fields(each) | {"why": why} for each, why in zip(candidates, reasons, strict=True)]
+            fields = {"problem": str(problem), "count": count, "target": target.arch, "shapes": problem.shapes}
+            emit(fields | ({"nodes": nodes[problem]} if problem in nodes else {}) | {"candidates": listed})
+            continue
+        say(f"{click.style(str(problem), bold=True)}  # {counted(count, 'call')}, on {target.arch}")
+        if names := nodes.get(problem):
+            say(f"  graph nodes: {' + '.join(names)}{' (fused)' if len(names) > 1 else ''}")
+        for place, (candidate, reason) in enumerate(zip(candidates, reasons, strict=True)):
+            status = "refused" if candidate.refusal else "could run" if place else "runs"
+            config = "" if candidate.config is None else f" {candidate.config}"
+            say(f"  {status:9}  {candidate.solver}{config}\n{'':15}{reason}{_costs(candidate)}")
+        say()
+
+
+def _reasons(problem: Problem, candidates: Sequence[Candidate], target: Target) -> list[str]:
+    record = store.own_or_shipped(target.arch, problem.record_key) if current_options().records else None
+
+    def reason(candidate: Candidate) -> str:
+        if candidate.refusal:
+            return candidate.refusal
+        result, is_chosen = recorded(problem, candidate, record), candidate is candidates[0]
+        if record and result and result.time_us is not None:
+            is_exact = (record.problem, result.config) == (str(problem), repr(candidate.config))
+            return f"recorded at {result.time_us:.1f} us{'' if is_exact else ' on a nearby problem'}"
+        if result and result.outcome == "skipped" and result.config == repr(candidate.config):
+            return f"a search skipped it: {result.reason}"
+        return "the heuristic's first choice" if is_chosen else "later in the heuristic's order"
+
+    return [reason(candidate) for candidate in candidates]
+
+
+def _costs(candidate: Candidate) -> str:
+    if candidate.refusal:
+        return ""
+    workspace = f"; {candidate.workspace_bytes:,} bytes of workspace" if candidate.workspace_bytes else ""
+    return workspace + ("" if candidate.deterministic else "; not deterministic")

@@ -1,0 +1,109 @@
+"""One problem's time beside the vendor library's, and the floor that the GPU sets to both."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tridnn.core.options import current_options
+from tridnn.core.problem import Problem
+from tridnn.core.tensors import DTYPES
+from tridnn.planner.routing import pytorch_operators
+from tridnn.runtime.plan import Plan
+from tridnn.tuning.timing import host_us, input_sets, replay_us
+from tridnn.tuning.verification import Verifier
+
+_MOST_INPUT_SETS = 160
+_PROBE_BYTES = 2**28
+
+
+class Times(NamedTuple):
+    ours_us: float
+    vendor_us: float | None  # None where PyTorch has no such operator, refuses the problem, or there is no GPU
+
+
+def checked_times(plan: Plan) -> Times:
+    """Raises VerificationError where the plan is wrong: a wrong result has no time."""
+    verifier = Verifier(plan.problem, plan.device, repeats=1)
+    verifier.check(plan)
+    inputs = verifier.real_inputs
+    del verifier
+    return times(plan, inputs)
+
+
+def times(plan: Plan, inputs: Sequence[Tensor]) -> Times:
+    """Device time on cold inputs. The vendor library first searches for its own best algorithm."""
+
+    def ours(inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs = plan.new_outputs()
+        plan.execute(inputs, outputs)
+        return outputs
+
+    if plan.device.type != "cuda":
+        return Times(host_us(lambda: ours(inputs)), None)
+    sets = input_sets(plan.problem, inputs, plan.device, _MOST_INPUT_SETS)
+    return Times(replay_us([functools.partial(ours, each) for each in sets]), _vendor_us(plan.problem, sets))
+
+
+def vendor_name() -> str:
+    return "MIOpen" if torch.version.hip else "cuDNN"
+
+
+def floor_us(problem: Problem) -> float:
+    """The longer of its arithmetic at this GPU's best matrix rate, and its traffic at this GPU's best bandwidth."""
+    return max(problem.flops / peak_flops(problem.precision), problem.least_traffic / peak_bandwidth()) * 1e6
+
+
+@functools.cache
+def peak_flops(precision: str) -> float:
+    """Per second, of a large product of zeros, which draws too little power to slow the clock."""
+    dtype = DTYPES.get(precision, torch.float32)
+    size = 8192 if dtype.itemsize == 2 else 4096
+    left, right, product = (torch.zeros(size, size, dtype=dtype, device="cuda") for _ in range(3))
+    with _vendor_settings(precision):
+        return 2 * size**3 / _quickest_us(lambda: torch.mm(left, right.T, out=product)) * 1e6
+
+
+@functools.cache
+def peak_bandwidth() -> float:
+    """Bytes per second, of a large sum of two vectors."""
+    left, right, total = (torch.zeros(_PROBE_BYTES // 4, device="cuda") for _ in range(3))
+    return 3 * _PROBE_BYTES / _quickest_us(lambda: torch.add(left, right, out=total)) * 1e6
+
+
+def _quickest_us(call: Callable[[], object]) -> float:
+    call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(9)]
+    for event in events:
+        call()
+        event.record()
+    events[-1].synchronize()
+    return min(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3
+
+
+def _vendor_us(problem: Problem, sets: Sequence[Sequence[Tensor]]) -> float | None:
+    with _vendor_settings(problem.precision):
+        try:
+            calls = [call for inputs in sets if (call := problem.vendor_call(inputs))]
+            return replay_us(calls) if calls else None
+        except RuntimeError:
+            return None
+
+
+@contextmanager
+def _vendor_settings(precision: str) -> Iterator[None]:
+    tf32, matmul = precision == "tf32", torch.backends.cuda.matmul
+    outer, matmul.allow_tf32 = matmul.allow_tf32, tf32
+    flags = torch.backends.cudnn.flags(
+        enabled=True, benchmark=True, deterministic=current_options().deterministic, allow_tf32=tf32
+    )
+    try:
+        with flags, pytorch_operators():
+            yield
+    finally:
+        matmul.allow_tf32 = outer

@@ -1,0 +1,33 @@
+"""The picture of `tridnn bench --plot`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
+
+if TYPE_CHECKING:
+    from tridnn.cli.bench import Row
+
+_MOST_ROWS = 200
+
+
+def draw(rows: Sequence[Row], device: str, vendor: str, path: Path) -> None:
+    """A pair of bars for each problem. Of a very long list, those that take the most time in all."""
+    heaviest = set(sorted(rows, key=lambda row: -row.calls * (row.time_us or 0))[:_MOST_ROWS])
+    rows = [row for row in rows if row in heaviest]
+    figure = Figure(figsize=(7, 1.2 + 0.26 * len(rows)))
+    axes, places = figure.subplots(), range(len(rows))
+    ours = axes.barh([place - 0.2 for place in places], [row.time_us or 0 for row in rows], 0.4, label="tridnn")
+    if any(row.vendor_us for row in rows):
+        theirs = [row.vendor_us or 0 for row in rows]
+        axes.barh([place + 0.2 for place in places], theirs, 0.4, label=vendor, color="darkgray")
+    notes = ["failed" if row.failure else f"{row.speedup:.2f}x" if row.speedup else "" for row in rows]
+    axes.bar_label(ours, notes, padding=3, fontsize=7)
+    axes.set_yticks(places, [row.problem for row in rows], fontsize=7)
+    axes.set(title=device, xlabel="microseconds per call: shorter is better", ylim=(len(rows) - 0.4, -0.6))
+    axes.margins(x=0.1)
+    axes.legend()
+    figure.savefig(path, dpi=150, bbox_inches="tight")

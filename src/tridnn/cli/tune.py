@@ -1,0 +1,88 @@
+"""`tridnn tune`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+import click
+import torch
+
+from tridnn.cli.common import affordable, problem_command, working_device
+from tridnn.cli.terminal import candidate_fields, columns, counted, emit, figure, notice, progress, say
+from tridnn.cli.workload import Workload
+from tridnn.core.errors import InvalidArgumentError, NoSolverError
+from tridnn.core.options import current_options
+from tridnn.core.problem import Problem
+from tridnn.planner.calls import forget_plans
+from tridnn.planner.choice import choose
+from tridnn.planner.finding import Finding, needs_search, recall, search_and_record
+from tridnn.runtime.devices import target_of
+from tridnn.tuning import store
+from tridnn.tuning.isolation import IsolatedSearch
+
+_WIDTHS = (9, 12, 8, 8, -14, -1)
+_SECONDS = click.FloatRange(0, 10**6)
+
+
+@problem_command()
+@click.option("--again", is_flag=True, help="Search where there is a record too, and retry what it rejected.")
+@click.option("--budget", type=_SECONDS, metavar="SECONDS", help="For each problem.  [default: 60]")
+@click.option("--timeout", type=_SECONDS, metavar="SECONDS", default=60, show_default=True, help="For each candidate.")
+def tune(workload: Workload, as_json: bool, again: bool, budget: float | None, timeout: float) -> None:
+    """Verify and time every candidate, and record the quickest.
+
+    The search runs in a child process, so a hang or an illegal access costs one candidate.
+    """
+    device, options = working_device(), current_options()
+    if not (counts := affordable(workload.counts, device)):
+        raise InvalidArgumentError("there is nothing left to tune")
+    if not as_json:
+        say(columns(("tuned us", "heuristic us", "verified", "search s", "solver", "problem"), _WIDTHS))
+    searches, failures = [], 0
+    with IsolatedSearch(timeout) as searcher:
+        for problem, count in progress(counts.items(), "tuning", len(counts)):
+            started, seconds = time.monotonic(), None
+            try:
+                if again or not options.records or needs_search(problem, device, options):
+                    findings = search_and_record(problem, device, options, budget, searcher, retry_rejected=again)
+                    searches.append(seconds := time.monotonic() - started)
+                    forget_plans(problem)
+                else:
+                    findings = recall(problem, device, options)
+            except NoSolverError as error:
+                notice(error)
+                findings = []
+            outcomes = {finding.outcome for finding in findings}
+            failures += "rejected" in outcomes or "verified" not in outcomes
+            _report(problem, count, findings, seconds, device, as_json)
+    mean = f", in {math.fsum(searches) / len(searches):.2f} s each on average" if searches else ""
+    where = f" The records are in {store.folder()}" if options.records else ""
+    say(f"Searched {len(searches)} of {counted(len(counts), 'problem')}{mean}.{where}", err=as_json)
+    if failures:
+        raise click.ClickException(f"{counted(failures, 'problem')} had a rejected candidate, or none that passed")
+
+
+def _report(
+    problem: Problem,
+    count: int,
+    findings: Sequence[Finding],
+    seconds: float | None,
+    device: torch.device,
+    as_json: bool,
+) -> None:
+    if as_json:
+        listed = [candidate_fields(each) | {"outcome": each.outcome, "time_us": each.time_us} for each in findings]
+        emit({"problem": str(problem), "count": count, "search_seconds": seconds, "candidates": listed})
+        return
+    if not findings:
+        return
+    guess = choose(problem, target_of(device), current_options()._replace(records=False))
+    guessed_us = {(each.solver, each.config): each.time_us for each in findings}.get((guess.solver, guess.config))
+    verified = sum(each.outcome == "verified" for each in findings)
+    times = figure(findings[0].time_us, ".1f"), figure(guessed_us, ".1f")
+    searched = "recorded" if seconds is None else f"{seconds:.2f}"
+    say(columns((*times, f"{verified}/{len(findings)}", searched, findings[0].solver, problem), _WIDTHS))
+    for finding in findings[verified:]:
+        say(f"    {finding}")
