@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.limits import validate_launch
@@ -65,6 +66,7 @@ class Plan:
         self.input_count = len(problem.inputs)
         self._operand_names = (*problem.inputs, *problem.outputs)
         self._output_specs = tuple(problem.outputs.values())
+        self._output_layouts = [(tuple(each.shape), tuple(each.strides), each.dtype) for each in self._output_specs]
         self._scratch_offsets = [(view.buffer, offset) for view, offset in schedule.scratch_offsets()]
         self._launchers = launchers(schedule.launches, device)
         self._gpu = device.index if device.type == "cuda" else None
@@ -114,14 +116,19 @@ class Plan:
         _check_disjoint(spans, written=spans.keys() - self.problem.inputs.keys())
 
     def new_outputs(self) -> list[Tensor]:
-        return [spec.empty(self.device) for spec in self._output_specs]
+        return [self._empty(*layout) for layout in self._output_layouts]
+
+    def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._gpu is not None and self._gpu == torch._C._cuda_getDevice():
+            return _empty_strided_cuda(shape, strides, dtype)  # Inductor's way, in a third of the time
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None = None) -> None:
         """Launches with no checks, for callers that chose this plan by these very tensors."""
         buffers = dict(zip(self._operand_names, map(Tensor.data_ptr, (*inputs, *outputs)), strict=True))
         if self._scratch_offsets:
             if workspace is None:
-                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
+                workspace = self._empty((self.workspace_bytes,), (1,), torch.uint8)
             start = workspace.data_ptr()
             for name, offset in self._scratch_offsets:
                 buffers[name] = start + offset
