@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import tridnn
 from support.models import EVERY_CONVOLUTION, served
+from tridnn.dropin import report
 
 pytestmark = pytest.mark.usefixtures("strictly")
 
@@ -98,6 +99,53 @@ def test_fake_results_describe_the_real_ones(device, rank, channels_last):
 def test_meta_tensors_give_shapes_and_are_no_fallback():
     x, w, bias = operands("meta", *SHAPES[layer])
     assert layer(tridnn, x, w, bias).shape == (2, 4, 3, 5)
+
+
+@pytest.mark.parametrize("stray", range(3))
+def test_one_meta_tensor_among_real_ones_is_an_error(device, stray):
+    tensors = operands(device, *SHAPES[layer])
+    tensors[stray] = tensors[stray].to("meta")
+    with pytest.raises(tridnn.TridnnError, match="must be on one device"):
+        layer(tridnn, *tensors)
+    y = torch.empty(2, 4, 3, 5, dtype=torch.float64, device=tensors[2].device)
+    with pytest.raises(tridnn.TridnnError, match="must be on one device"):
+        tridnn.convolution_backward(y, *tensors[:2], None, (2, 1), 1, 1, False, 0, 1, [True] * 3)
+
+
+def test_meta_tensors_are_checked_like_real_ones():
+    x, w, bias = operands("meta", *SHAPES[layer])
+    with pytest.raises(tridnn.TridnnError, match=r"bias must have shape \(4,\)"):
+        layer(tridnn, x, w, bias[:2])
+    with pytest.raises(tridnn.TridnnError, match="must have one dtype"):
+        layer(tridnn, x, w.float(), bias)
+    with pytest.raises(tridnn.TridnnError, match="gradient must have shape"):
+        tridnn.convolution_backward(x, x, w, None, 1, 0, 1, False, 0, 1, [True] * 3)
+
+
+class Wrapper(torch.Tensor):
+    """Like a distributed or a quantised tensor, it knows PyTorch's operators and no others."""
+
+    def __new__(cls, inner):
+        wrapper = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, arguments, keywords=None):
+        assert operator.namespace == "aten"
+        return operator(*(each.inner if isinstance(each, cls) else each for each in arguments))
+
+
+def test_a_subclass_with_operators_of_its_own_is_left_to_pytorch(device):
+    x, w, bias = (each.detach() for each in operands(device, *SHAPES[layer]))
+    with tridnn.options(strict=False):
+        assert_close(layer(tridnn, Wrapper(x), w, bias), layer(functional, x, w, bias))
+    assert "subclass" in report().fallbacks[0].reason
+
+
+def test_a_lazily_negated_tensor_is_served(device):
+    x, w, bias = operands(device, *SHAPES[layer])
+    assert_close(layer(tridnn, x._neg_view(), w, bias), layer(functional, -x, w, bias))
 
 
 def test_export_keeps_our_operator(device):

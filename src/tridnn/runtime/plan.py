@@ -15,8 +15,8 @@ from tridnn.core.limits import validate_launch
 from tridnn.core.problem import Candidate, Problem
 from tridnn.core.schedule import Launch
 from tridnn.core.target import Target
-from tridnn.core.tensors import ALIGNMENT
 from tridnn.runtime.devices import target_of
+from tridnn.runtime.operands import Operand, check_operands
 from tridnn.runtime.signature import Signature
 
 Launcher = Callable[[Mapping[str, int], int], None]  # takes each buffer's address, and the stream
@@ -98,22 +98,9 @@ class Plan:
         """Raises unless these tensors are what the plan was built for."""
         if len(outputs) != len(self._output_specs):
             raise InvalidArgumentError(f"this plan writes the outputs {', '.join(self.problem.outputs)}")
-        specs = (*self.problem.inputs.values(), *self._output_specs)
-        tensors = dict(zip(self._operand_names, (*inputs, *outputs), strict=True))
-        for (name, tensor), spec in zip(tensors.items(), specs, strict=True):
-            if fault := spec.mismatch(tensor):
-                raise InvalidArgumentError(f"{name} {fault}")
-        spans = {name: (tensors[name].data_ptr(), spec.nbytes) for name, spec in zip(tensors, specs, strict=True)}
-        if workspace is not None and self.workspace_bytes:
-            if workspace.nbytes < self.workspace_bytes:
-                raise InvalidArgumentError(f"workspace has {workspace.nbytes} bytes, and needs {self.workspace_bytes}")
-            if not workspace.is_contiguous() or workspace.data_ptr() % ALIGNMENT:
-                raise InvalidArgumentError(f"workspace must be contiguous, and aligned to {ALIGNMENT} bytes")
-            tensors["workspace"], spans["workspace"] = workspace, (workspace.data_ptr(), self.workspace_bytes)
-        for name, tensor in tensors.items():
-            if tensor.device != self.device:
-                raise InvalidArgumentError(f"{name} is on {tensor.device}, and the plan on {self.device}")
-        _check_disjoint(spans, written=spans.keys() - self.problem.inputs.keys())
+        specs = {**self.problem.inputs, **self.problem.outputs}
+        operands = (Operand(name, spec, name in self.problem.outputs) for name, spec in specs.items())
+        check_operands(zip(operands, (*inputs, *outputs), strict=True), workspace, self.workspace_bytes, self.device)
 
     def new_outputs(self) -> list[Tensor]:
         return [self._empty(*layout) for layout in self._output_layouts]
@@ -144,11 +131,3 @@ class Plan:
         stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
         for launcher in self._launchers:
             launcher(buffers, stream)
-
-
-def _check_disjoint(spans: Mapping[str, tuple[int, int]], written: set[str]) -> None:
-    for name in sorted(written):
-        start, length = spans[name]
-        for other, (other_start, other_length) in spans.items():
-            if other != name and max(start, other_start) < min(start + length, other_start + other_length):
-                raise InvalidArgumentError(f"{name} is written, and shares memory with {other}")

@@ -19,7 +19,7 @@ from tridnn.primitives.conv.ops import Gradients
 _remembered_geometry = functools.lru_cache(maxsize=4096, typed=True)(Geometry.of)
 
 
-def _geometry(*arguments: Any) -> Geometry:
+def geometry_of(*arguments: Any) -> Geometry:
     """`Geometry.of`, which takes longer than a launch, and so is remembered."""
     if not is_dynamo_compiling():
         try:
@@ -41,7 +41,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
-    geometry = _geometry(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    geometry = geometry_of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
     input, weight, bias = autocast(input, weight, bias)
     check_bias(input, bias)
     return autograd.convolve(input, weight, bias, geometry)
@@ -61,7 +61,7 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> Gradients:
     """As `torch.ops.aten.convolution_backward`: the gradients of input, weight and bias that the mask asks for."""
-    geometry = _geometry(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
+    geometry = geometry_of(weight.shape, stride, padding, dilation, groups, transposed, output_padding)
     if len(output_mask) != 3:
         raise InvalidArgumentError(f"output_mask must have three entries, not {len(output_mask)}")
     return autograd.gradients(grad_output, input, weight, geometry, output_mask)

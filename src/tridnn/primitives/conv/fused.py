@@ -18,7 +18,7 @@ from tridnn.planner.routing import autocast
 from tridnn.primitives.conv import operators, ops
 from tridnn.primitives.conv.autograd import convolve, gradients
 from tridnn.primitives.conv.folding import padded, unpadded
-from tridnn.primitives.conv.functions import _geometry, batched
+from tridnn.primitives.conv.functions import batched, geometry_of
 from tridnn.primitives.conv.geometry import Geometry, Padding, Sizes
 from tridnn.primitives.pointwise.autograd import activation_gradient
 from tridnn.runtime.devices import common_device, interpreting
@@ -53,7 +53,7 @@ def conv_bias_activation(
         padding, padding_mode = "causal", "zeros"
     if activation is not None and not isinstance(activation, str):
         raise InvalidArgumentError(f"activation must be a name such as 'relu', not {activation!r}")
-    geometry = _geometry(weight.shape, stride, padding, dilation, groups, False, 0, padding_mode)
+    geometry = geometry_of(weight.shape, stride, padding, dilation, groups, False, 0, padding_mode)
     input, weight = autocast(input, weight)
     if residual is not None and input.dim() < weight.dim():
         residual = residual.unsqueeze(0)
@@ -193,7 +193,7 @@ def _batched(size: int, dims: operators.Dims, *arguments: Any) -> tuple[Tensor, 
     axis = 0 if all(dim is None for dim in dims[1:4]) else 1
     axes = (axis, 0, 0, 0, axis) if axis else (0, None, None, None, 0)
     tensors = [
-        tensor if tensor is None or along is None else operators._fold(tensor, dim, size, along)
+        tensor if tensor is None or along is None else operators.fold(tensor, dim, size, along)
         for tensor, dim, along in zip(tensors, dims, axes, strict=False)
     ]
     geometry = geometry._replace(groups=size * geometry.groups) if axis else geometry

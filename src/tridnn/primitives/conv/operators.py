@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tridnn.core.errors import InvalidArgumentError
 from tridnn.planner.routing import fall_back, obstacle, pytorch_operators
 from tridnn.primitives.conv import fallback, ops
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.layout import gives_channels_last
+from tridnn.runtime.devices import common_device
 
 GEOMETRY_SCHEMA = (
     "SymInt[] stride, SymInt[] pad_before, SymInt[] pad_after, SymInt[] dilation, SymInt[] output_padding, "
@@ -49,13 +51,25 @@ def gradient(dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: Geometr
 
 
 def empty_output(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    return _empty(x, geometry.output_shape(x.shape, w.shape), gives_channels_last(x, w, geometry))
+    shape = _checked_output_shape(x, w, geometry, bias)
+    if bias is not None and bias.shape != shape[1:2] and x.shape[1]:
+        raise InvalidArgumentError(f"bias must have shape {shape[1:2]}, not {tuple(bias.shape)}")
+    return _empty(x, shape, gives_channels_last(x, w, geometry))
 
 
 def empty_gradient(dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: Geometry) -> Tensor:
+    if dy.shape != (shape := _checked_output_shape(x, w, geometry, dy)):
+        raise InvalidArgumentError(f"the output's gradient must have shape {shape}, not {tuple(dy.shape)}")
     if direction == "backward_bias":
         return dy.new_empty(dy.shape[1])
     return _empty(dy, (x if direction == "backward_data" else w).shape, gives_channels_last(x, w, geometry))
+
+
+def _checked_output_shape(x: Tensor, w: Tensor, geometry: Geometry, third: Tensor | None) -> tuple[int, ...]:
+    common_device((x, w, third))  # one meta tensor among real ones brings a call here
+    if w.dtype != x.dtype:
+        raise InvalidArgumentError(f"the operands must have one dtype: input is {x.dtype}, weight is {w.dtype}")
+    return geometry.output_shape(x.shape, w.shape)
 
 
 def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -68,9 +82,9 @@ def batched_output(
 ) -> tuple[Tensor, int]:
     """With one layer for all, vmap's dimension joins the samples. Otherwise each entry brings its own groups."""
     axis = 0 if dims[1] is None and dims[2] is None else 1
-    x = _fold(x, dims[0], size, axis)
+    x = fold(x, dims[0], size, axis)
     if axis == 1:
-        w, bias = _fold(w, dims[1], size, 0), None if bias is None else _fold(bias, dims[2], size, 0)
+        w, bias = fold(w, dims[1], size, 0), None if bias is None else fold(bias, dims[2], size, 0)
         geometry = geometry._replace(groups=size * geometry.groups)
     return torch.ops.tridnn.convolution(x, w, bias, *geometry).unflatten(axis, (size, -1)), axis
 
@@ -80,14 +94,14 @@ def batched_gradient(
 ) -> tuple[Tensor, int]:
     """As `batched_output`, but a gradient that sums over the samples must keep the entries apart."""
     axis = 0 if direction == "backward_data" and dims[2] is None else 1
-    dy, x = _fold(dy, dims[0], size, axis), _fold(x, dims[1], size, axis)
+    dy, x = fold(dy, dims[0], size, axis), fold(x, dims[1], size, axis)
     if axis == 1:
-        w, geometry = _fold(w, dims[2], size, 0), geometry._replace(groups=size * geometry.groups)
+        w, geometry = fold(w, dims[2], size, 0), geometry._replace(groups=size * geometry.groups)
     axis = axis if direction == "backward_data" else 0
     return torch.ops.tridnn.convolution_gradient(dy, x, w, direction, *geometry).unflatten(axis, (size, -1)), axis
 
 
-def _fold(tensor: Tensor, dim: int | None, size: int, axis: int) -> Tensor:
+def fold(tensor: Tensor, dim: int | None, size: int, axis: int) -> Tensor:
     """Merges vmap's dimension into `axis`, as its outer part. A tensor that lacks the dimension is repeated."""
     entries = tensor.expand(size, *tensor.shape) if dim is None else tensor
     return entries.movedim(dim or 0, axis).flatten(axis, axis + 1)
