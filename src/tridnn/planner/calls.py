@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,9 +61,14 @@ def call(describe: Callable[..., Problem], settings: Hashable, *tensors: Tensor 
     The problem must follow from `settings` and from the tensors' shapes, strides, dtypes, alignment and device.
     Its inputs are the first of the tensors that are not None; any further ones only lend it their layout.
     """
-    given = [tensor for tensor in tensors if tensor is not None]
-    key = (describe, settings, current_options(), *map(_key_of, tensors))
-    found = _plans.get(key)
+    given, parts = [], [describe, settings, current_options()]
+    for tensor in tensors:  # a plain loop and a flat key: this is most of a warm call's host time
+        if tensor is None:
+            parts.append(None)
+        else:
+            given.append(tensor)
+            parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), not tensor.data_ptr() % ALIGNMENT
+    found = _plans.get(key := tuple(parts))
     if found is None:
         device = common_device(given)
         found = _remember(key, plan(describe(settings, *tensors), device))
@@ -87,12 +91,6 @@ def _kernel_device(given: torch.device | str | int | None) -> torch.device:
     if not runs_kernels(device):
         raise InvalidArgumentError(f"kernels run on a GPU, or on the CPU with TRITON_INTERPRET=1; not on {device}")
     return device
-
-
-def _key_of(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, not tensor.data_ptr() % ALIGNMENT
 
 
 def _remember(key: Hashable, found: Plan) -> Plan:
