@@ -9,10 +9,11 @@ from tridnn.cli.bench import bench
 from tridnn.cli.db import db
 from tridnn.cli.doctor import doctor
 from tridnn.cli.explain import explain
+from tridnn.cli.run import run
 from tridnn.cli.tune import tune
 
 
-@click.group(commands=[bench, tune, explain, db, doctor])
+@click.group(commands=[bench, tune, explain, db, doctor, run])
 @click.version_option(__version__, prog_name="tridnn")
 def main() -> None:
     """Deep-learning primitives for the GPU. Start with: tridnn bench --network resnet50"""
