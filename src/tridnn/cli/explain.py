@@ -29,18 +29,20 @@ def explain(workload: Workload, as_json: bool, arch: str | None) -> None:
     target = resolve_target(arch)
     if arch is None and not torch.cuda.is_available():
         notice("There is no GPU, so this is for the interpreter. Name a GPU with the likes of --target sm_90.")
-    nodes = {step.problem: step.nodes for graph in workload.graphs for step in graph.explain(target)}
+    steps = {step.problem: step for graph in workload.graphs for step in graph.explain(target)}
     for problem, count in progress(workload.counts.items(), "explaining", len(workload.counts)):
-        candidates = choice.explain(problem, target)
+        step = steps.get(problem)  # its candidates are under what the graph leaves of the workspace limit
+        candidates = step.candidates if step and step.candidates else choice.explain(problem, target)
+        nodes = step.nodes if step else ()
         reasons = _reasons(problem, candidates, target)
         if as_json:
             listed = [candidate_fields(each) | {"why": why} for each, why in zip(candidates, reasons, strict=True)]
             fields = {"problem": str(problem), "count": count, "target": target.arch, "shapes": problem.shapes}
-            emit(fields | ({"nodes": nodes[problem]} if problem in nodes else {}) | {"candidates": listed})
+            emit(fields | ({"nodes": nodes} if step else {}) | {"candidates": listed})
             continue
         say(f"{click.style(str(problem), bold=True)}  # {counted(count, 'call')}, on {target.arch}")
-        if names := nodes.get(problem):
-            say(f"  graph nodes: {' + '.join(names)}{' (fused)' if len(names) > 1 else ''}")
+        if nodes:
+            say(f"  graph nodes: {' + '.join(nodes)}{' (fused)' if len(nodes) > 1 else ''}")
         for place, (candidate, reason) in enumerate(zip(candidates, reasons, strict=True)):
             status = "refused" if candidate.refusal else "could run" if place else "runs"
             config = "" if candidate.config is None else f" {candidate.config}"

@@ -20,6 +20,7 @@ from tridnn.graph import Graph
 from tridnn.graph.hipdnn import MAX_JSON_BYTES
 
 MAX_LINE = 2**16  # characters; a longer line of a log is no command, and is passed over
+MAX_ELEMENTS = 2**40  # of one operand: no GPU holds that many
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Workload:
     def _read_graph(self, text: str, source: str) -> None:
         try:
             graph = Graph.from_json(text)
-            self.counts.update(graph.problems())
+            self.counts.update(_within_limit(graph.problems()))
             self.graphs.append(graph)
         except InvalidArgumentError as error:
             self._faults[source, str(error)] = source, 1
@@ -100,10 +101,19 @@ def _problems_in(line: str) -> Sequence[Problem] | str:
     try:
         if command := DriverCommand.find(line):
             kind = next((kind for kind in Problem.kinds().values() if command.base in kind.driver_commands), Problem)
-            return kind.from_driver(command)
-        return [Problem.parse(line.partition("#")[0])] if line.split(maxsplit=1)[0] in Problem.kinds() else ()
-    except InvalidArgumentError as error:
+            return _within_limit(kind.from_driver(command))
+        is_ours = line.split(maxsplit=1)[0] in Problem.kinds()
+        return _within_limit([Problem.parse(line.partition("#")[0])]) if is_ours else ()
+    except (InvalidArgumentError, ValueError) as error:  # Python refuses a number of thousands of digits
         return str(error)
+
+
+def _within_limit(problems: Sequence[Problem]) -> Sequence[Problem]:
+    for problem in problems:
+        for name, spec in {**problem.inputs, **problem.outputs}.items():
+            if max(spec.numel, spec.span, *spec.shape) > MAX_ELEMENTS:
+                raise InvalidArgumentError(f"{name} is past the limit of 2^40 elements")
+    return problems
 
 
 def _is_unquoted_line(arguments: Sequence[str]) -> bool:

@@ -1,0 +1,189 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tridnn.cli import networks
+from tridnn.cli.workload import MAX_LINE, Workload
+from tridnn.core.problem import Problem
+from tridnn.graph import Graph
+
+LAYER = "-n 2 -c 4 -H 9 -W 8 -k 6"
+PLAIN = "x=2x4x9x8 w=6x4x3x3"
+
+
+def read(*arguments):
+    workload = Workload()
+    workload.read_arguments([*map(str, arguments)])
+    return workload
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("MIOpenDriver conv -F 1.", "fp32 x=100x3x32x32 w=32x3x3x3"),
+        (f"convfp16 {LAYER} -F 2 -F 1 -t 1 --iter 5 --gpubuffer_check 2", f"fp16 {PLAIN}"),
+        (f"A=1 B=x ./bin/MIOpenDriver convbfp16 {LAYER} -F 1 -M 0", f"bf16 {PLAIN}"),
+        (f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv {LAYER} -F 1 -M 0", f"tf32 {PLAIN}"),
+        (f"MIOpenDriver: conv {LAYER} --forw 1 --conv_stride_d 0 -M 1", f"fp32 {PLAIN}"),
+        (
+            f"conv {LAYER} -F 1 -y 2 -x 3 -p 1 -q 2 -u 3 -v 1 -l 1 -j 2 -g 2",
+            "fp32 x=2x4x9x8 w=6x2x2x3 stride=3,1 padding=1,2 dilation=1,2 groups=2",
+        ),
+        (
+            f"conv {LAYER} -F 1 -m trans -g 2 -u 2 -v 2 -Y 1",
+            "fp32 x=2x4x9x8 w=4x3x3x3 stride=2 output_padding=1,0 groups=2 transposed",
+        ),
+        (
+            f"conv {LAYER} -F 1 -_ 3 -! 5 -@ 2 -$ 1 -# 2 -^ 3 -I NDHWC -O NDHWC",
+            "fp32 x=2x4x5x9x8:last w=6x4x2x3x3 stride=2,1,1 padding=1,0,0 dilation=3,1,1",
+        ),
+        (f"conv {LAYER} -F 1 -f NHWC -O NHWC", "fp32 x=2x4x9x8 w=6x4x3x3:last y=2x6x7x6:last"),
+        (f"conv {LAYER} -F 1 -z same -u 2 -v 2 -p 7", f"fp32 {PLAIN} stride=2 padding=1,0"),
+        (f"conv {LAYER} -F 1 -z valid -p 7", f"fp32 {PLAIN}"),
+        (f"conv {LAYER} -F 1 -b 1", f"fp32 {PLAIN} bias=6"),
+        ("MIOpenDriver CBAInfer", "fp32 x=32x3x32x32 w=32x3x3x3 scale=32 bias=32 activation=relu"),
+        (f"CBAInferfp16 {LAYER} -J 4 -m 1", f"fp16 {PLAIN} bias=6 activation=sigmoid"),
+        (f"CBAInfer {LAYER} -F 3", f"fp32 {PLAIN} scale=6 bias=6"),
+        (f"CBAInfer {LAYER} --fusion_mode 5 -m 7 -A 6", f"fp32 {PLAIN} activation=relu,upper:6"),
+        (f"CBAInfer {LAYER} -J 6", f"fp32 {PLAIN} bias=6"),
+    ],
+)
+def test_what_a_driver_line_means(line, expected):
+    assert read(line).counts == read(*line.split()).counts == {Problem.parse(f"conv forward {expected}"): 1}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "flags", "directions"),
+    [
+        ("", "", "forward backward_data backward_weights"),
+        ("", "-F 6", "backward_data backward_weights"),
+        ("", "-F 4 -b 1", "backward_weights backward_bias"),
+        ("miopenConvolutionForward:", "", "forward"),
+        ("miopenConvolutionBackwardData: ./bin/MIOpenDriver", "", "backward_data"),
+        ("MIOpen(HIP): miopenFindConvolutionBackwardWeightsAlgorithm: MIOpenDriver", "", "backward_weights"),
+        ("miopenConvolutionForward:", "-F 2", "backward_data"),
+    ],
+)
+def test_the_directions_of_a_driver_line(prefix, flags, directions):
+    assert [each.direction for each in read(f"{prefix} conv {LAYER} {flags}").counts] == directions.split()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("MIOpenDriver lrn -n 2", "no lrn primitive"),
+        ("convint8 -n 2", "no int8 type"),
+        ("conv -n two", "--batchsize must be an integer, not 'two'"),
+        ("conv -n 2 -c", "'-c' is left over"),
+        ("conv --in_cast_type fp8", "no flag '--in_cast_type'"),
+        ("conv -c 4 -g 3", "3 groups do not divide"),
+        ("conv -g 0", "must be positive"),
+        ("conv -H 2", "the filter spans 3"),
+        ("conv -I CHWN", "--in_layout must be one of"),
+        ("conv -n 999999999999999", "past the limit"),
+        ("CBAInfer -J 2", "no batch norm without a convolution"),
+        ("CBAInfer -m 6", "'power' is no activation"),
+        ("conv forward bf16 x=1x1x4", "needs x and w"),
+        (f"conv forward bf16 x={'9' * 5000}x1x4 w=1x1x1", "digits"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_line_that_cannot_be_used_says_why(line, cause):
+    workload = read(line)
+    assert not workload.counts
+    assert len(workload.faults) == 1
+    assert cause in workload.faults[0]
+
+
+WORDS = st.sampled_from(
+    [
+        "-n",
+        "-c",
+        "-k",
+        "-H",
+        "-y",
+        "-p",
+        "-u",
+        "-l",
+        "-g",
+        "-_",
+        "-#",
+        "-Y",
+        "-m",
+        "-z",
+        "-F",
+        "-b",
+        "-A",
+        "0",
+        "1",
+        "2",
+        "3",
+        "-1",
+        "1.",
+        "1,2",
+        "trans",
+        "same",
+        "nan",
+        "x",
+    ]
+)
+
+
+@given(st.sampled_from(["conv", "CBAInfer"]), st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3))
+def test_any_driver_line_gives_problems_or_one_fault(base, flags):
+    workload = read(f"MIOpenDriver {base} -t 1 {' '.join(map(' '.join, flags))}")
+    assert len(workload.faults) == (not workload.counts)
+    assert all(Problem.parse(str(problem)) == problem for problem in workload.counts)
+
+
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r", "latin-1")])
+def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, tmp_path, newline, encoding):
+    command = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv {LAYER} -F 1"
+    lines = [
+        f"conv forward fp32 {PLAIN}  # the same problem",
+        "époque 1: MIOpenDriver was built with HIP",
+        command,
+        "",
+        "x" * 2 * MAX_LINE + " " + command,
+        "./bin/MIOpenDriver ctc -n 4",
+        f"# {command}",
+        f"\tconv {LAYER} -F 3 ",
+        "./bin/MIOpenDriver ctc -n 4",
+    ]
+    (log := tmp_path / "job.log").write_bytes(newline.join(lines).encode(encoding))
+    for source, stdin in (([log], None), (["-"], log.read_bytes()), ([], log.read_bytes())):
+        result = cli("explain", "--json", "--target", "sm_80", *source, stdin=stdin)
+        found = [(row["problem"], row["count"]) for row in result.rows]
+        assert found == [(f"conv forward fp32 {PLAIN}", 3), (f"conv backward_data fp32 {PLAIN}", 1)]
+        assert result.stderr.endswith(", line 6: tridnn has no ctc primitive (this line appears 2 times)\n")
+        assert result.stderr.count("\n") == 1
+
+
+def test_a_graph_file_gives_its_fused_problems(cli, tmp_path):
+    graph = Graph()
+    x, w = (graph.tensor_like(torch.empty(shape, device="meta")) for shape in ((2, 4, 9, 8), (6, 4, 3, 3)))
+    graph.output(graph.pointwise("relu_fwd", graph.conv_forward(x, w)))
+    (file := tmp_path / "graph").write_text("\n" + graph.to_json(), encoding="utf-8-sig")
+    (broken := tmp_path / "broken.json").write_text(graph.to_json()[:-20])
+    result = cli("explain", "--json", "--target", "sm_80", broken, file)
+    (row,) = result.rows
+    assert row["problem"].endswith(f"{PLAIN} activation=relu")
+    assert len(row["nodes"]) == 2
+    assert "broken.json: the graph is not valid JSON" in result.stderr
+
+
+def test_input_with_no_problem_is_an_error(cli, tmp_path):
+    assert "neither a file nor a problem" in cli("explain", tmp_path / "missing.log", status=1).stderr
+    assert "Is a directory" in cli("explain", tmp_path, status=1).stderr
+    assert "found no problem" in cli("tune", stdin="nothing of note\n", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("network", "layers", "multiply_adds"),
+    [("resnet50", 53, 4_087_136_256), ("vgg16", 13, 15_346_630_656), ("mobilenet_v2", 52, 299_494_272)],
+)
+def test_the_networks_have_their_known_sizes(network, layers, multiply_adds):
+    step = list(networks.training_step(network, 1, "bf16", channels_last=True))
+    assert len(step) == 3 * layers - 1
+    assert sum(problem.flops for problem in step if problem.direction == "forward") == 2 * multiply_adds
