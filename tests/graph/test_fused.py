@@ -172,7 +172,7 @@ def assert_compiles_once_for_every_size(device):
     compiled = torch.compile(conv_bias_activation, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, size in enumerate([(5, 7), (8, 9)]):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            assert_like_pytorch(operands(device, size), compiled, activation="silu,beta:1.702", padding_mode="reflect")
+            assert_like_pytorch(operands(device, size), compiled, activation="swish,beta:1.702", padding_mode="reflect")
 
 
 def test_torch_compile(device):
@@ -203,7 +203,7 @@ def test_the_cpu_falls_back_and_is_counted(mode):
     with torch.no_grad():
         positional(conv_bias_activation, padding_mode=mode)(*tensors)
     assert calls(ledger.fallbacks) == before + 1
-    assert_like_pytorch(tensors, padding_mode=mode, activation="relu,upper:6")
+    assert_like_pytorch(tensors, padding_mode=mode, activation="relu6")
     with tridnn.options(strict=True), pytest.raises(tridnn.TridnnError, match="strict"):
         positional(conv_bias_activation, padding_mode=mode)(*tensors)
 
@@ -244,6 +244,28 @@ def test_folded_gradients_do_not_depend_on_the_batch(mode, device):
 
     with tridnn.options(batch_invariant=True):
         assert torch.equal(gradient(x.clone())[1:2], gradient(x[1:2].clone()))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "bf16 x=64x64x56x56:last w=64x64x3x3:last padding=1",
+        "bf16 x=64x3x224x224:last w=64x3x7x7:last stride=2 padding=3",
+        "fp16 x=2x1280x8x8:last w=1280x1280x3x3:last padding=1",
+        "fp16 x=32x96x56x56 w=96x1x7x7 padding=3 groups=96",
+        "tf32 x=32x128x28x28 w=256x128x1x1",
+        "bf16 x=8x512x1024 w=512x512x7 padding=6:0",
+        "bf16 x=2x32x16x32x32:last w=32x8x3x3x3:last padding=1 groups=4",
+    ],
+)
+def test_an_epilogue_changes_neither_the_solver_nor_its_launches(layer, target):
+    plain = Problem.parse(f"conv forward {layer}")
+    channels = plain.y.shape[1]
+    fused = Problem.parse(f"{plain} scale={channels} bias={channels} activation=gelu")
+    with tridnn.options(records=False):
+        one, other = (tridnn.explain(problem, target)[0] for problem in (plain, fused))
+    assert [each.name for each in one.schedule.launches] == [each.name for each in other.schedule.launches]
 
 
 @pytest.mark.offline

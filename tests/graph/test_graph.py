@@ -127,6 +127,7 @@ def test_an_unsupported_graph_says_why():
     graph = Graph()
     graph.pointwise("abs", graph.tensor(IMAGE))
     assert "has no output" in graph.refusal("sm_90") and not graph.is_supported("sm_90")
+    assert "TRITON_INTERPRET" in chain(1).refusal(device="cpu")
     with pytest.raises(tridnn.TridnnError, match="unknown target"):
         graph.refusal("sm_1")
 
@@ -224,6 +225,16 @@ def test_a_plan_outlives_changes_to_its_graph():
     graph.output(1, torch.float16)
     plan.execute(tensors)
     torch.testing.assert_close(tensors[2], tensors[0].tanh().tanh())
+
+
+@pytest.mark.interpreter
+def test_autograd_notices_an_output_that_it_had_saved():
+    graph = chain(1)
+    tensors = buffers(graph, "cpu")
+    loss = (torch.ones((), requires_grad=True) * tensors[1]).sum()
+    graph.build().execute(tensors)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.gpu

@@ -52,7 +52,7 @@ def buffers(graph, device):
     for uid, each in graph.tensors.items():
         if not each.virtual and each.value is None:
             values = torch.full(each.dims, torch.nan) if uid in written else torch.randn(each.dims) / 2
-            found[uid] = torch.empty_strided(each.dims, each.strides, dtype=each.dtype, device=device).copy_(values)
+            found[uid] = each.empty(device).copy_(values)
     return found
 
 

@@ -26,6 +26,7 @@ ACTIVATIONS = {
     "softplus": ("beta",),
     "abs": (),
 }
+_ALIASES = {"relu6": "relu,upper:6", "leaky_relu": "relu,slope:0.01", "swish": "silu"}
 _BINARY_OPERATIONS = ("add", "sub", "mul", "div", "min", "max", "min_op", "max_op")
 # The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
 GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -47,7 +48,9 @@ class Activation:
         if self.name in _BINARY_OPERATIONS:
             raise InvalidArgumentError(f"{self.name!r} is a binary operation, not an activation: it needs two operands")
         if self.name not in ACTIVATIONS:
-            raise InvalidArgumentError(f"{self.name!r} is no activation: they are {', '.join(ACTIVATIONS)}")
+            raise InvalidArgumentError(
+                f"{self.name!r} is no activation: they are {', '.join([*ACTIVATIONS, *_ALIASES])}"
+            )
         for parameter, value in self.parameters.items():
             if parameter not in ACTIVATIONS[self.name]:
                 raise InvalidArgumentError(f"{self.name} takes no parameter {parameter}")
@@ -83,7 +86,8 @@ class Activation:
     @staticmethod
     def parse(text: str) -> Activation:
         """Reads the likes of `gelu` and `relu,upper:6`."""
-        name, *settings = text.split(",")
+        name, comma, rest = text.partition(",")
+        name, *settings = (_ALIASES.get(name, name) + comma + rest).split(",")
         try:
             return Activation(name, **{key: float(value) for key, value in (each.split(":") for each in settings)})
         except (TypeError, ValueError):

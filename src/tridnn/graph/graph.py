@@ -20,7 +20,7 @@ from tridnn.graph import hipdnn
 from tridnn.graph.explanation import Explanation, choose_step, explain_step
 from tridnn.graph.fusion import fuse
 from tridnn.graph.nodes import OPERATIONS, ConvolutionNode, Node, PointwiseNode, blamed_on, node_label, with_groups
-from tridnn.graph.places import Place, device_of, resolve_place
+from tridnn.graph.places import Place, device_of, obstacle, resolve_place
 from tridnn.graph.plan import AbsentTargetPlan, GraphPlan
 from tridnn.graph.tensors import GraphTensor
 from tridnn.graph.validation import check_node, look_up, running_order
@@ -57,7 +57,7 @@ class Graph:
 
     @property
     def tensors(self) -> Mapping[int, GraphTensor]:
-        """By uid. Each has `uid`, `name`, `dims`, `strides`, `dtype`, `virtual` and `value`."""
+        """By uid. Each has `uid`, `name`, `dims`, `strides`, `dtype`, `virtual`, `value` and `empty(device)`."""
         return MappingProxyType(self._tensors)
 
     def tensor(
@@ -135,7 +135,7 @@ class Graph:
             self.workspace_bytes(found)
         except (InvalidArgumentError, NoSolverError) as error:
             return str(error)
-        return None
+        return obstacle(target, device)
 
     def is_supported(self, target: Place = None, *, device: Place = None) -> bool:
         return self.refusal(target, device=device) is None

@@ -6,7 +6,7 @@ import torch
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.target import Target
-from tridnn.runtime.devices import resolve_device, resolve_target, target_of
+from tridnn.runtime.devices import resolve_device, resolve_target, runs_kernels, target_of
 
 Place = Target | torch.device | str | int | None
 
@@ -23,6 +23,14 @@ def _one_of(target: Place, device: Place) -> Target | torch.device:
 def resolve_place(target: Place, device: Place) -> Target:
     found = _one_of(target, device)
     return found if isinstance(found, Target) else target_of(found)
+
+
+def obstacle(target: Place, device: Place) -> str | None:
+    """Why no graph at all can run there."""
+    found = _one_of(target, device)
+    if isinstance(found, Target) or runs_kernels(found):
+        return None
+    return f"kernels run on a GPU, or on the CPU with TRITON_INTERPRET=1; not on {found}"
 
 
 def device_of(target: Place, device: Place) -> torch.device | None:

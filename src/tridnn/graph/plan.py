@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.target import Target
@@ -49,6 +50,8 @@ class GraphPlan:
         if workspace is None and self.workspace_bytes:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         room = workspace.view(-1).view(torch.uint8) if workspace is not None and self.workspace_bytes else None
+        # As after any write in place, autograd must not trust a copy of an output that it saved.
+        increment_version([tensors[uid] for uid, operand in self._operands.items() if operand.written])
         own = {**self._scalars, **tensors}
         for placed, step_plan in self._steps:
             *inputs, output = placed.operands(own, room)

@@ -60,5 +60,9 @@ class GraphTensor:
     def is_callers(self) -> bool:
         return not self.virtual and self.value is None
 
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        """A new tensor that `execute` accepts in its place."""
+        return self.spec.empty(device)
+
     def __str__(self) -> str:
         return f"tensor {self.name!r} (uid {self.uid})" if self.name else f"tensor with uid {self.uid}"

@@ -42,8 +42,8 @@ def conv_bias_activation(
 ) -> Tensor:
     """`activation(convolution(input, weight) * scale + bias + residual)` in 1 to 3 dimensions, rounded once.
 
-    activation: identity, relu, elu, gelu, gelu_tanh, silu, sigmoid, tanh, softplus or abs. Parameters follow the
-        name, as in "relu,upper:6" and "relu,slope:0.01".
+    activation: identity, relu, elu, gelu, gelu_tanh, silu, sigmoid, tanh, softplus or abs; also relu6, leaky_relu
+        and swish. Parameters follow the name, as in "relu,lower:-1,upper:1" and "leaky_relu,slope:0.2".
     scale, bias: one entry per output channel. residual: the output's shape. Each may have any floating-point dtype.
     padding: as in `conv2d`, so also "causal". padding_mode: "zeros", "reflect", "replicate", "circular" or "causal".
     """
