@@ -87,6 +87,18 @@ def test_bench_gives_a_wrong_result_no_time_and_goes_on(cli, monkeypatch):
     assert right["time_us"] > 0
 
 
+def test_bench_says_so_where_there_is_no_memory_to_check(cli, monkeypatch):
+    def out_of_memory(problem, inputs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tridnn.ConvProblem, "reference", out_of_memory)
+    result = cli("bench", SMALL, "--json")
+    assert result.rows[0]["correct"] is None
+    assert result.rows[0]["time_us"] > 0
+    assert "NOT CHECKED" in result.stderr
+    assert "0 of 1 result match" in result.stderr
+
+
 @pytest.mark.parametrize(
     "text",
     [

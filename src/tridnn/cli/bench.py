@@ -25,8 +25,9 @@ from tridnn.core.problem import Problem
 from tridnn.planner.calls import plan
 from tridnn.planner.choice import choose
 from tridnn.runtime.devices import target_of
+from tridnn.runtime.plan import Plan
 from tridnn.tuning.search import compile_ahead
-from tridnn.tuning.verification import VerificationError
+from tridnn.tuning.verification import VerificationError, laid_out
 
 _SMALL_LAYER = "bf16 x=2x16x8x8:last w=32x16x3x3:last padding=1"
 _WIDTHS = (5, 9, 7, 8, 9, 8, -12, -1)
@@ -35,7 +36,7 @@ _WIDTHS = (5, 9, 7, 8, 9, 8, -12, -1)
 class Row(NamedTuple):
     problem: str
     calls: int
-    correct: bool | None = None  # None where it could not be run
+    correct: bool | None = None  # None where it could not be checked
     solver: str | None = None
     time_us: float | None = None
     tflops: float | None = None
@@ -76,7 +77,7 @@ def bench(workload: Workload, as_json: bool, tune: bool, plot: Path | None) -> N
         from tridnn.cli.plot import draw
 
         draw(rows, device_name(device), measuring.vendor_name(), plot)
-    if failed := sum(not row.correct for row in rows):
+    if failed := sum(row.failure is not None for row in rows):
         raise click.ClickException(f"{failed} of {counted(len(rows), 'problem')} failed")
 
 
@@ -106,7 +107,7 @@ def _measure(problem: Problem, count: int, device: torch.device) -> Row:
     try:
         found = plan(problem, device)
         row = row._replace(solver=found.candidate.solver)
-        ours, vendor = measuring.checked_times(found)
+        correct, (ours, vendor) = _checked_if_it_fits(found)
         floor = measuring.floor_us(problem) if device.type == "cuda" else None
     except VerificationError as error:
         return row._replace(correct=False, failure=str(error))
@@ -114,13 +115,21 @@ def _measure(problem: Problem, count: int, device: torch.device) -> Row:
         return row._replace(failure=str(error))
     ours = max(ours, 1e-3)  # an empty problem launches nothing
     return row._replace(
-        correct=True,
+        correct=correct,
         time_us=ours,
         tflops=problem.flops / ours / 1e6,
         floor_share=floor and floor / ours,
         vendor_us=vendor,
         speedup=vendor and vendor / ours,
     )
+
+
+def _checked_if_it_fits(found: Plan) -> tuple[bool | None, measuring.Times]:
+    with suppress(torch.OutOfMemoryError):
+        return True, measuring.checked_times(found)
+    notice(f"NOT CHECKED, since its float64 reference does not fit in memory: {found.problem}")
+    *_, real_data = found.problem.trials(torch.Generator(found.device))
+    return None, measuring.times(found, [*map(laid_out, real_data.inputs, found.problem.inputs.values())])
 
 
 def _report(row: Row, device: torch.device, as_json: bool) -> None:

@@ -83,7 +83,7 @@ def _compare(row: Served, problem: Problem, device: torch.device) -> _Comparison
 
 
 def _vendor_error(problem: Problem, inputs: Sequence[Tensor], expected: Tensor) -> float | None:
-    with measuring._vendor_settings(problem.precision):
+    with measuring.vendor_settings(problem.precision):
         try:
             call = problem.vendor_call(inputs)
             result = call and tree_leaves(call())[0]

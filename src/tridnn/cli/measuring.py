@@ -65,7 +65,7 @@ def peak_flops(precision: str) -> float:
     dtype = DTYPES.get(precision, torch.float32)
     size = 8192 if dtype.itemsize == 2 else 4096
     left, right, product = (torch.zeros(size, size, dtype=dtype, device="cuda") for _ in range(3))
-    with _vendor_settings(precision):
+    with vendor_settings(precision):
         return 2 * size**3 / _quickest_us(lambda: torch.mm(left, right.T, out=product)) * 1e6
 
 
@@ -87,7 +87,7 @@ def _quickest_us(call: Callable[[], object]) -> float:
 
 
 def _vendor_us(problem: Problem, sets: Sequence[Sequence[Tensor]]) -> float | None:
-    with _vendor_settings(problem.precision):
+    with vendor_settings(problem.precision):
         try:
             calls = [call for inputs in sets if (call := problem.vendor_call(inputs))]
             return replay_us(calls) if calls else None
@@ -96,7 +96,7 @@ def _vendor_us(problem: Problem, sets: Sequence[Sequence[Tensor]]) -> float | No
 
 
 @contextmanager
-def _vendor_settings(precision: str) -> Iterator[None]:
+def vendor_settings(precision: str) -> Iterator[None]:
     tf32, matmul = precision == "tf32", torch.backends.cuda.matmul
     outer, matmul.allow_tf32 = matmul.allow_tf32, tf32
     flags = torch.backends.cudnn.flags(
