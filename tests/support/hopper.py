@@ -31,6 +31,7 @@ class Descriptor:
         memory = torch.frombuffer((ctypes.c_char * view.nbytes).from_address(address), dtype=view.dtype)
         self.tensor = memory.as_strided(view.shape, view.strides)
         self.block_type = SimpleNamespace(shape=[1] * (len(self.box) - 2) + [math.prod(self.box[:-1]), self.box[-1]])
+        self.block_type.nbytes = math.prod(self.box) * size
 
     def _overlap(self, corner):
         """The slices of a box, and of the tensor, where the two meet."""
@@ -54,14 +55,17 @@ class Descriptor:
         self.tensor[in_tensor] = values.reshape(self.box)[in_box].to(self.tensor.dtype)
 
 
-def claim(ring, step, shape):
-    ring.left.append({})
-    ring.right.append({})
+def claim(ring, step, shape, expected_bytes):
+    ring.left.append([])
+    ring.right.append([])
+    ring.full[0] += expected_bytes
     return 0
 
 
-def load_box(descriptor, corner, stages, box, full):
-    stages[-1][int(box)] = descriptor.load(corner)
+def load_box(descriptor, corner, stages, stage, full, strip=0):
+    assert strip == len(stages[-1])
+    stages[-1].append(descriptor.load(corner))
+    full[0] -= descriptor.block_type.nbytes
 
 
 def store_box(descriptor, corner, outbox, values):
@@ -71,13 +75,15 @@ def store_box(descriptor, corner, outbox, values):
 def multiply(job, tiles, shape, left_map, right_map, result_map, count, fetch, finish):
     assert shape.STAGES >= 2
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        ring = SimpleNamespace(left=[], right=[], full=SimpleNamespace(index=lambda stage: None))
+        ring = SimpleNamespace(left=[], right=[], full=[0])
         tile = tl.full((), tile, tl.int32)
         assert int(fetch(job, tile, shape, ring, 0)) == int(count(job, tile, shape)) == len(ring.left)
+        assert ring.full == [0], "a stage would wait for bytes that never come"
         total = torch.zeros(shape.ROWS, shape.COLUMNS)
         for stage in zip(ring.left, ring.right, strict=True):
-            left, right = (torch.cat([boxes[i] for i in range(len(boxes))], 1) for boxes in stage)
+            left, right = (torch.cat(boxes, 1) for boxes in stage)
             left, right = left.T if shape.LEFT_TRANSPOSED else left, right.T if shape.RIGHT_TRANSPOSED else right
+            left = torch.nn.functional.pad(left, (0, 0, 0, shape.ROWS - len(left)), value=math.nan)
             for term in range(0, shape.DEPTH, 16):
                 total += left[:, term : term + 16] @ right[term : term + 16]
         handle = interpreter._Handle(total.numpy(), tl.float32)

@@ -8,6 +8,7 @@ A kernel supplies a `job`, which is passed along untouched, and three functions 
     COUNT(job, tile, shape) -> the number of steps in that tile's sum
     FETCH(job, tile, shape, ring, step) -> `step` after it has filled one stage for each of them
     FINISH(job, tile, shape, total, outbox), which stores the sum
+A job's last field must be a Constant, or Triton 3.6 loses the constants in its inner tuples on entering a branch.
 """
 
 from __future__ import annotations
@@ -100,18 +101,28 @@ def _box(tensor_map: gl.tensor, matrices: gl.tensor, index: gl.tensor) -> Any:
 
 
 @gluon.jit
-def claim(ring: Ring, step: gl.tensor, shape: Shape) -> Any:
-    """Waits until the stage for this step is free, and announces the bytes that will fill it."""
+def claim(ring: Ring, step: gl.tensor, shape: Shape, BYTES: gl.constexpr) -> Any:
+    """Waits until the stage for this step is free, and announces the bytes that will arrive in it.
+
+    They need not fill it: rows that are left stale only reach results that nobody stores.
+    """
     stage = step % shape.STAGES
     mbarrier.wait(ring.empty.index(stage), (step // shape.STAGES & 1) ^ 1)
-    bits: gl.constexpr = (shape.ROWS + shape.COLUMNS) * shape.DEPTH * ring.left.dtype.primitive_bitwidth
-    mbarrier.expect(ring.full.index(stage), bits // 8)
+    mbarrier.expect(ring.full.index(stage), BYTES)
     return stage
 
 
 @gluon.jit
-def load_box(tensor_map: gl.tensor, corner: gl.tuple, matrices: gl.tensor, box: gl.tensor, full: gl.tensor) -> None:
-    _tma_load(tensor_map, corner, full, _box(tensor_map, matrices, box))
+def load_box(
+    tensor_map: gl.tensor,
+    corner: gl.tuple,
+    stages: gl.tensor,
+    stage: gl.tensor,
+    full: gl.tensor,
+    STRIP: gl.constexpr = 0,
+) -> None:
+    BOXES: gl.constexpr = stages.numel // stages.shape[0] // tensor_map.block_type.numel
+    _tma_load(tensor_map, corner, full.index(stage), _box(tensor_map, stages, stage * BOXES + STRIP))
 
 
 @gluon.jit

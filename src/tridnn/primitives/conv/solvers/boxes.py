@@ -32,6 +32,10 @@ class Boxes(NamedTuple):
     counts: tuple[int, ...]
     visits: int  # pairs of a box and a tap that it does not skip
 
+    @property
+    def bits(self) -> tuple[int, ...]:
+        return tuple(extent.bit_length() - 1 for extent in self.extents)
+
     def steps(self, steps: tuple[int, ...]) -> tuple[int, ...]:
         """A box of one element has no step to make, however long it is."""
         return tuple(step if extent > 1 else 1 for extent, step in zip(self.extents, steps, strict=True))

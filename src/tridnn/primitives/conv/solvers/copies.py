@@ -52,6 +52,7 @@ def fill_zeros(buffer: tl.tensor, count: tl.tensor, first_program: tl.tensor, EL
 
 def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Launch]:
     """`result` may have more channels and a longer last axis, along which the source starts at `shift`."""
+    is_sequence = source.shape[3:5] == (1, 1)
     if shift == 0 and source.shape[3:] == result.shape[3:]:
         source, result = merge_into_last_axis([source, result], dims=(4, 3))
     if source.shape[1:3] == result.shape[1:3]:
@@ -62,12 +63,14 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     pixel_tile = min(_TILE_ELEMENTS // channel_tile, 512)
     tiles = (cdiv(samples * depth * height * width, pixel_tile), groups, cdiv(channels, channel_tile))
     # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
-    row_vector = vector if 1 in (source.strides[5], result.strides[5]) else 1
+    row_vector = math.gcd(width, vector) if 1 in (source.strides[5], result.strides[5]) else 1
+    if row_vector < (vector if is_sequence else 4):
+        row_vector = 1
     channel_vector = math.gcd(channels, vector)
     outer = (Integer(size, wide=wide) for size in (samples, depth, height))
     arguments = {
-        "source": strided(source, wide),
-        "result": strided(result, wide, channel_vector),
+        "source": strided(source, wide, row_vector if source.strides[5] == 1 else channel_vector),
+        "result": strided(result, wide, row_vector if result.strides[5] == 1 else channel_vector),
         "source_sizes": (hinted(source.shape[5], row_vector, wide), hinted(source.shape[2], vector, wide)),
         "result_sizes": (*outer, hinted(width, row_vector, wide), hinted(channels, channel_vector, wide)),
         "shift": shift or Constant(0),

@@ -3,87 +3,112 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
+from tridnn.core.tensors import accumulator_dtype
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.depthwise_kernels import Shape, depthwise_correlation, depthwise_filter_gradient
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation, FilterGradient
 from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.primitives.conv.solvers.staging import Staging
+from tridnn.primitives.conv.solvers.strips import Strip, plan_strip
 from tridnn.tiles.epilogue import device_epilogue
-from tridnn.tiles.indexing import Strided, needs_wide_indices, strided
+from tridnn.tiles.indexing import Strided, needs_wide_indices, strided, vector_length
 from tridnn.tiles.overlap import can_start_early
 
 _THREADS = 128
-_MAX_STRIP_TAPS = 32  # they are unrolled
-_MAX_SUMS = 49  # of a weight gradient, that a thread keeps per channel
+_WARP = 32
+_MAX_TAPS = 64  # along the last axis, where they are unrolled
+_MAX_STRIDE = 16
+_SMALL_FILTER = 9  # taps: a thread takes all of such a filter at once
 
 
 @dataclass(frozen=True)
 class Config:
     strip: int
-    vector: int  # the strips that one thread has
+    channels: int  # that one thread has
     split: int = 1  # for a weight gradient
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """The kernels' view of a problem: channels-first tensors have their last two axes exchanged."""
-
-    channels_last: bool
-    rank: int
-
-    @staticmethod
-    def of(problem: ConvProblem) -> _Layout:
-        return _Layout(problem.x.channels_last and problem.x.shape[1] > 1, len(problem.geometry.stride))
-
-    def view(self, view: View) -> View:
-        return view if self.channels_last else view.permute(0, 1, 2, 3, 5, 4)
-
-    def axes(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return axes if self.channels_last else (axes[0], axes[2], axes[1])
-
-    def strided(self, view: View, wide: bool, vector: int) -> Strided:
-        """Shifted rows are seldom aligned, and hints about them would cost a binary for each kind of length."""
-        if self.channels_last:
-            return strided(view, wide, vector)
-        return strided(replace(view, aligned=False), wide, 1)
-
-    def lanes(self, channels: int, width: int, vector: int) -> int:
-        if self.channels_last:
-            fitting = [lanes for lanes in (64, 32, 16) if round_up(channels, lanes) <= 1.1 * channels]
-            return max(fitting[0] if fitting else power_of_two(channels, 2, 16), vector)
-        return power_of_two(width, 8, 64) if self.rank > 1 else 32 if width <= 96 else 256
-
-    def shape(self, config: Config, lanes: int, filters: View, target: Target) -> Shape:
-        outputs, groups, inputs = filters.shape[:3]
-        rows = max(_THREADS * config.vector // lanes, 1)
-        constants = (rows, lanes, config.strip, self.channels_last, groups, inputs, outputs, can_start_early(target))
-        return Shape(*map(Constant, constants))
-
-
 def _refusal(problem: ConvProblem) -> str | None:
-    geometry, layout = problem.geometry, _Layout.of(problem)
+    geometry = problem.geometry
     if problem.w.shape[1] != 1 or (geometry.groups == 1 and problem.w.shape[0] > 1) or problem.x.numel == 0:
         return "it is for groups of one channel"
     if geometry.padding_mode != "zeros":
         return "it pads with zeros only"
-    if (1, *problem.w.shape[2:])[-1 if layout.channels_last else -2] > _MAX_STRIP_TAPS:
-        return f"it unrolls at most {_MAX_STRIP_TAPS} taps along an axis"
+    if problem.w.shape[-1] > _MAX_TAPS or geometry.stride[-1] > _MAX_STRIDE:
+        return f"along the last axis it unrolls at most {_MAX_TAPS} taps, and a stride of {_MAX_STRIDE}"
     return None
 
 
-def _strips(axis: Axis, positions: int, layout: _Layout, longest: int) -> list[int]:
-    """Lengths of strip, the one that overhangs least first. Neighbours share no loads under a dilation."""
-    if axis.dilation > 1 or axis.stride > 2 or (layout.rank == 1 and not layout.channels_last):
-        return [1]
-    lengths = (longest, longest // 2) if layout.rank == 1 else (longest, 7, 4)
-    return sorted(dict.fromkeys(lengths), key=lambda n: cdiv(positions, n) * (n + axis.taps / 2))
+def _is_channels_last(problem: ConvProblem) -> bool:
+    return problem.x.channels_last and problem.x.shape[1] > 1
+
+
+def _strip_lengths(problem: ConvProblem, axis: Axis, size: int, multiple: int) -> list[int]:
+    """The one that wastes least on overhang and on reads comes first. A sequence's length must not decide it."""
+    if len(problem.geometry.stride) == 1:
+        lengths = [8, 4] if _is_channels_last(problem) or axis.taps > 32 else [8, 16]
+        return list(dict.fromkeys(round_up(length, multiple) for length in lengths))
+
+    def cost(length: int) -> float:
+        vector = 1 if _is_channels_last(problem) else math.gcd(length, size, 8)
+        return cdiv(size, length) * (length + axis.taps / 2) * (1 + 1 / vector)
+
+    options = (8, 7, 4) if _is_channels_last(problem) else (8, 7, 4, 14, 16)
+    fitting = (round_up(length, multiple) for length in options if length * axis.taps <= 256)
+    return sorted(dict.fromkeys(fitting), key=cost)[:2]
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """What both kernels make of a config."""
+
+    shape: Shape
+    strip: Strip
+    row_channels: int
+    lane_tiles: int
+    vector: int  # of channels, or 0 if it is the last axis that is contiguous
+
+    @staticmethod
+    def of(
+        problem: ConvProblem, target: Target, config: Config, filters: View, axis: Axis, backwards: bool, *ends: View
+    ) -> _Tiling:
+        outputs, groups, inputs = filters.shape[:3]
+        channels = groups * outputs
+        if _is_channels_last(problem):
+            even = [lanes for lanes in (64, 32, 16) if round_up(channels, lanes) <= 1.1 * channels]
+            lanes, vectors = max(even[0] if even else power_of_two(channels, 2, 16), config.channels), [1, 1]
+        else:
+            lanes, vectors = 1, [math.gcd(view.shape[5], vector_length(view)) for view in ends]
+            if len(problem.geometry.stride) == 1:  # each width of vector is another binary
+                vectors = [vector if vector >= 4 else 1 for vector in (min(vectors),) * 2]
+        constants = (_THREADS * config.channels // lanes, lanes, groups, inputs, outputs, can_start_early(target))
+        shape, strip = Shape(*map(Constant, constants)), plan_strip(axis, backwards, config.strip, *vectors)
+        if lanes == 1:
+            return _Tiling(shape, strip, channels, 1, 0)
+        return _Tiling(shape, strip, 1, cdiv(channels, lanes), math.gcd(config.channels, channels))
+
+    def strided(self, view: View, wide: bool, vector: Constant | None = None) -> Strided:
+        """The last stride is a constant, so that each load of a strip is an offset in its instruction."""
+        base, strides = strided(view, wide, self.vector or (vector.value if vector else 1))
+        return Strided(base, (*strides[:-1], Constant(view.strides[-1])) if self.vector and not wide else strides)
+
+    def rows(self, sizes: tuple[int, ...], wide: bool) -> tuple[Integer | Constant, ...]:
+        """With the channels second, which the lanes may have taken over."""
+        return (Integer(sizes[0], wide=wide), Constant(self.row_channels), *(Integer(n, wide=wide) for n in sizes[1:]))
+
+
+def _outer_walks(
+    axes: tuple[Axis, ...], source: View, result: View, backwards: bool, wide: bool
+) -> tuple[walk.Walk, ...]:
+    """The strip walks the last axis."""
+    return walk.walks((*axes[:2], Axis()), source, result, backwards, wide)
 
 
 class Depthwise:
@@ -94,49 +119,44 @@ class Depthwise:
         return _refusal(problem)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        layout, form = _Layout.of(problem), Correlation.of(problem, target)
-        axis, positions = layout.axes(form.axes)[2], form.positions[3 if layout.channels_last else 2]
-        strips = _strips(axis, positions, layout, 8)[:2]
-        vectors = (4, 8, 2) if layout.channels_last else (8, 4) if strips == [1] else (2, 1, 4)
-        return [Config(strip, vector) for strip in strips for vector in vectors]
+        form = Correlation.of(problem, target)
+        lengths = _strip_lengths(problem, form.axes[2], form.result.shape[5], form.phases[2])
+        return [Config(length, n) for length in lengths for n in ((4, 8) if _is_channels_last(problem) else (1,))]
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        layout, form, stage = _Layout.of(problem), Correlation.of(problem, target), Staging(target)
-        source, weights = form.source, form.weights
-        if layout.channels_last:
-            # The lanes read one weight each, so those must lie side by side.
-            weights = stage.dense(weights.permute(2, 1, 0, *SPACE), channels_last=True).permute(2, 1, 0, *SPACE)
-        if next(iter(problem.inputs.values())).channels_last != layout.channels_last:
-            source = stage.dense(source, layout.channels_last)
-        form = replace(
-            form,
-            source=layout.view(source),
-            weights=layout.view(weights),
-            result=layout.view(form.result),
-            axes=layout.axes(form.axes),
-            epilogue={name: layout.view(view) if name == "residual" else view for name, view in form.epilogue.items()},
+        form, stage, channels_last = Correlation.of(problem, target), Staging(target), _is_channels_last(problem)
+        source, weights, result, wide = (
+            stage.side_by_side(form.source, channels_last),
+            form.weights,
+            form.result,
+            form.wide,
         )
-        samples, depth, height, width = form.positions
-        channels, strips, wide = math.prod(form.result.shape[1:3]), cdiv(width, config.strip), form.wide
-        rows = (samples, depth, height, strips) if layout.channels_last else (samples, channels, depth, strips)
-        lanes = layout.lanes(channels, height, config.vector)
-        shape, vector = layout.shape(config, lanes, form.weights, target), math.gcd(config.vector, channels)
-        lane_tiles = cdiv(channels if layout.channels_last else height, lanes)
-        tiles = (cdiv(math.prod(rows), shape.ROWS.value), *form.phases, lane_tiles)
+        if channels_last:  # each lane has a weight of its own, so those must lie side by side as well
+            exchanged = weights.permute(2, 1, 0, *SPACE)
+            wanted = stage.channels_last(exchanged.shape, accumulator_dtype(problem.dtype))
+            weights = stage.copied(exchanged, wanted).permute(2, 1, 0, *SPACE)
+        tiling = _Tiling.of(problem, target, config, weights, form.axes[2], form.backwards, source, result)
+        rows = (*form.positions[:3], cdiv(result.shape[5], config.strip))
+        tiles = (
+            cdiv(math.prod(rows) * tiling.row_channels, tiling.shape.ROWS.value),
+            *form.phases[:2],
+            tiling.lane_tiles,
+        )
         steps = form.axes[0].taps * form.axes[1].taps
         arguments = {
-            "source": layout.strided(form.source, wide, vector),
-            "weights": layout.strided(form.weights, wide, vector),
-            "result": layout.strided(form.result, wide, vector),
+            "source": tiling.strided(source, wide, tiling.strip.SOURCE_VECTOR),
+            "weights": tiling.strided(weights, wide),
+            "result": tiling.strided(result, wide, tiling.strip.RESULT_VECTOR),
             "epilogue": device_epilogue(form.epilogue, form.activation, wide),
-            "walks": walk.walks(form.axes, form.source, form.result, form.backwards, wide),
-            "rows": tuple(Integer(size, wide=wide) for size in rows),
-            "tiles": (tiles[0], *map(Constant, form.phases), lane_tiles),
-            "SHAPE": shape,
-            "UNROLL": steps if steps * form.axes[2].taps <= 9 and max(form.phases) == 1 else 1,
+            "walks": _outer_walks(form.axes, source, result, form.backwards, wide),
+            "rows": tiling.rows(rows, wide),
+            "tiles": (tiles[0], *map(Constant, tiles[1:])),
+            "SHAPE": tiling.shape,
+            "STRIP": tiling.strip,
+            "UNROLL": steps if steps * form.axes[2].taps <= _SMALL_FILTER and max(form.phases[:2]) == 1 else 1,
         }
         launch = Launch(depthwise_correlation, (math.prod(tiles),), arguments, early_start=can_start_early(target))
-        return Schedule([*stage.launches, *chunked(launch, target, wide)], (self.name, layout), stage.scratch)
+        return Schedule([*stage.launches, *chunked(launch, target, wide)], self.name, stage.scratch)
 
 
 class DepthwiseWeights:
@@ -147,55 +167,56 @@ class DepthwiseWeights:
         return _refusal(problem)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        layout, form = _Layout.of(problem), FilterGradient.of(problem, target)
-        axes = layout.axes(form.axes)
-        sums = _tap_rows(axes) * axes[2].taps
-        vectors = ((2,) if sums > 16 else (4, 2)) if layout.channels_last else (1,) if sums > 16 else (2, 4)
-        choices = []
-        for strip in _strips(axes[2], layout.view(form.feature).shape[5], layout, 8)[:2]:
-            for vector in vectors:
-                rows, shape, tiles = _weight_tiles(form, layout, Config(strip, vector), target)
-                for programs in (4 * target.multiprocessors, 8 * target.multiprocessors):
-                    split = min(programs // math.prod(tiles), math.prod(rows) // (4 * shape.ROWS.value))
-                    choices.append(Config(strip, vector, max(split, 1)))
+        form, channels_last = FilterGradient.of(problem, target), _is_channels_last(problem)
+        sums = _tap_rows(form) * form.axes[2].taps
+        members, choices = 1 if channels_last else _WARP, []
+        for length in _strip_lengths(problem, form.axes[2], form.feature.shape[5], 1):
+            for channels in ((4, 2) if sums <= 16 else (2,)) if channels_last else (1,):
+                threads_per_team = members * form.result.numel // (sums * channels)
+                most = math.prod(_strips(form, length)) // (4 * members)
+                for threads in (512 * target.multiprocessors, 1024 * target.multiprocessors):
+                    teams = max(min(threads // max(threads_per_team, 1), most), 1)
+                    choices.append(Config(length, channels, teams * members))
         return list(dict.fromkeys(choices))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        layout, form, stage = _Layout.of(problem), FilterGradient.of(problem, target), Staging(target)
-        # The kernel's last sum follows the layout that Triton derives from strides and alignment, so both are fixed.
-        image, feature = (layout.view(stage.dense(view, layout.channels_last)) for view in (form.image, form.feature))
-        rows, shape, tiles = _weight_tiles(form, layout, config, target)
-        share = round_up(cdiv(math.prod(rows), config.split), shape.ROWS.value)
-        parts, axes = parts_of(form.result, config.split, problem.dtype), layout.axes(form.axes)
-        wide, vector = form.wide or needs_wide_indices([parts]), math.gcd(config.vector, problem.w.shape[0])
+        form, stage, channels_last = FilterGradient.of(problem, target), Staging(target), _is_channels_last(problem)
+        image, feature = (stage.side_by_side(view, channels_last) for view in (form.image, form.feature))
+        tiling = _Tiling.of(problem, target, config, form.result, form.axes[2], False, image, feature)
+        parts = parts_of(form.result, config.split, problem.dtype)
+        if not channels_last:  # neighbouring threads own neighbouring parts
+            parts = View.scratch("parts", (*form.result.shape, config.split), parts.dtype).permute(6, 0, 1, 2, *SPACE)
+        members, strips = 1 if channels_last else _WARP, _strips(form, config.strip)
+        rows = (
+            config.split // members,
+            tiling.row_channels,
+            form.axes[0].taps,
+            form.axes[1].taps // _tap_rows(form),
+            members,
+        )
+        wide = form.wide or needs_wide_indices([parts], math.prod(strips) + config.split)
         arguments = {
-            "image": layout.strided(image, wide, vector),
-            "feature": layout.strided(feature, wide, vector),
-            "parts": strided(layout.view(parts), wide, 1),
-            "walks": walk.walks(axes, image, feature, False, wide),
-            "rows": tuple(Integer(size, wide=wide) for size in rows),
-            "share": Integer(share, wide=wide),
-            "tiles": (config.split, *map(Constant, tiles)),
-            "SHAPE": shape,
-            "TAP_ROWS": _tap_rows(axes),
+            "image": tiling.strided(image, wide, tiling.strip.SOURCE_VECTOR),
+            "feature": tiling.strided(feature, wide, tiling.strip.RESULT_VECTOR),
+            "parts": tiling.strided(parts, wide),
+            "walks": _outer_walks(form.axes, image, feature, False, wide),
+            "strips": walk.position_counts(strips, len(problem.geometry.stride), wide),
+            "steps": Integer(cdiv(math.prod(strips), config.split), wide=wide),
+            "rows": (Integer(rows[0], wide=wide), *map(Constant, rows[1:])),
+            "lane_tiles": Constant(tiling.lane_tiles),
+            "SHAPE": tiling.shape,
+            "STRIP": tiling.strip,
+            "TAP_ROWS": _tap_rows(form),
         }
-        grid = (config.split * math.prod(tiles),)
+        grid = (cdiv(math.prod(rows), tiling.shape.ROWS.value) * tiling.lane_tiles,)
         launch = Launch(depthwise_filter_gradient, grid, arguments, early_start=can_start_early(target))
         launches = [*stage.launches, *chunked(launch, target, wide), *second_pass(parts, form.result, target)]
-        return Schedule(launches, (self.name, layout, config), [*stage.scratch, parts])
+        return Schedule(launches, (self.name, config.strip, config.split), [*stage.scratch, parts])
 
 
-def _tap_rows(axes: tuple[Axis, ...]) -> int:
-    return axes[1].taps if axes[1].taps * axes[2].taps <= _MAX_SUMS else 1
+def _tap_rows(form: FilterGradient) -> int:
+    return form.axes[1].taps if form.axes[1].taps * form.axes[2].taps <= _SMALL_FILTER else 1
 
 
-def _weight_tiles(
-    form: FilterGradient, layout: _Layout, config: Config, target: Target
-) -> tuple[tuple[int, ...], Shape, tuple[int, ...]]:
-    """The grid of rows that is summed, the kernel's shape, and the programs that each share of the rows takes."""
-    samples, groups, multiplier, depth, height, width = layout.view(form.feature).shape
-    channels, strips, axes = groups * multiplier, cdiv(width, config.strip), layout.axes(form.axes)
-    lanes = layout.lanes(channels, height, config.vector)
-    rows = (samples, depth, height, strips) if layout.channels_last else (samples, depth, strips, cdiv(height, lanes))
-    tiles = (cdiv(channels, lanes) if layout.channels_last else channels, axes[0].taps, axes[1].taps // _tap_rows(axes))
-    return rows, layout.shape(config, lanes, form.result, target), tiles
+def _strips(form: FilterGradient, length: int) -> tuple[int, ...]:
+    return (*form.positions[:3], cdiv(form.positions[3], length))

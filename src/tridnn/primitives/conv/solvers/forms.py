@@ -50,6 +50,7 @@ class Correlation:
     padding_mode: str = "zeros"
     epilogue: Mapping[str, View] = field(default_factory=dict)
     activation: Activation = Activation()  # noqa: RUF009 - frozen
+    block: tuple[int, ...] = (1, 1, 1)  # the results that one position stands for: the weights have filters for each
 
     @staticmethod
     def of(problem: ConvProblem, target: Target) -> Correlation:
@@ -84,7 +85,7 @@ class Correlation:
     @property
     def positions(self) -> tuple[int, ...]:
         """The samples, then the result positions of one phase along each axis."""
-        return (self.result.shape[0], *map(cdiv, self.result.shape[3:], self.phases))
+        return (self.result.shape[0], *map(cdiv, self.result.shape[3:], map(max, self.phases, self.block)))
 
     @property
     def wide(self) -> bool:

@@ -19,7 +19,7 @@ from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import clear
 from tridnn.primitives.conv.solvers.forms import FilterGradient
 from tridnn.primitives.conv.solvers.gather import Tile, largest_tile, tile_order
-from tridnn.primitives.conv.solvers.parts import part_stride, parts_of, second_pass
+from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.tiles.indexing import Strided, address, needs_wide_indices, strided, unravel
 from tridnn.tiles.sums import LONGEST_RUN, accumulator_type, multiply_add
 
@@ -66,7 +66,6 @@ def gather_filter_gradient(
     image: Strided,
     feature: Strided,
     result: Strided,
-    part_stride: tl.tensor,
     walks: tl.tuple,
     positions: tl.tuple,
     share: tl.tensor,
@@ -94,7 +93,7 @@ def gather_filter_gradient(
             total += _sum_pixels(image, feature, walks, positions, owned, run, tl.minimum(stop, run + RUN), SHAPE)
 
     k = filter_tile * SHAPE.FILTERS + tl.arange(0, SHAPE.FILTERS)[:, None]
-    pointers, mask = address(result, (k, g, c, t, r, s)) + part * part_stride, (k < SHAPE.K) & is_column
+    pointers, mask = address(result, (0 if ATOMIC else part, k, g, c, t, r, s)), (k < SHAPE.K) & is_column
     if ATOMIC:
         tl.atomic_add(pointers, total, mask, sem="relaxed")
     else:
@@ -121,7 +120,9 @@ class GatherWeights:
 
     def schedule(self, problem: ConvProblem, target: Target, config: SplitTile) -> Schedule:
         form = FilterGradient.of(problem, target)
-        return Schedule(_launches(problem, form, target, config, form.result), _order(self.name, form, target, config))
+        return Schedule(
+            _launches(problem, form, target, config, form.result.unsqueeze(0)), _order(self.name, form, target, config)
+        )
 
 
 class SplitWeights:
@@ -140,9 +141,9 @@ class SplitWeights:
         form = FilterGradient.of(problem, target)
         order = _order(self.name, form, target, config)
         if config.split == 1:
-            return Schedule(_launches(problem, form, target, config, form.result), order)
+            return Schedule(_launches(problem, form, target, config, form.result.unsqueeze(0)), order)
         parts = parts_of(form.result, config.split, problem.dtype)
-        first_pass = _launches(problem, form, target, config, parts, part_stride(parts, form.result))
+        first_pass = _launches(problem, form, target, config, parts)
         return Schedule(first_pass + second_pass(parts, form.result, target), order, [parts])
 
 
@@ -210,7 +211,6 @@ def _launches(
     target: Target,
     config: SplitTile,
     result: View,
-    part_stride: Integer | None = None,
     atomic: bool = False,
 ) -> list[Launch]:
     tile, tiles = config.tile, _tiles(form, config.tile)
@@ -222,7 +222,6 @@ def _launches(
         "image": strided(form.image, wide),
         "feature": strided(form.feature, wide),
         "result": strided(result, wide),
-        "part_stride": part_stride or Constant(0),
         "walks": walk.walks(form.axes, form.image, form.feature, False, wide),
         "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide),
         "share": Integer(share, _SHARE_MULTIPLE, wide),

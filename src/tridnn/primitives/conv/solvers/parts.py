@@ -26,7 +26,6 @@ _FEW_PARTS = 16
 @triton.jit
 def sum_parts(
     parts: Strided,
-    part_stride: tl.tensor,
     part_count: tl.tensor,
     result: Strided,
     epilogue: DeviceEpilogue,
@@ -39,29 +38,21 @@ def sum_parts(
     """One program owns ELEMENTS results, and reads PARTS of their parts at a time."""
     n, d, h, w, g, c = unravel((first_program + tl.program_id(0)) * ELEMENTS + tl.arange(0, ELEMENTS), sizes)
     index, is_element = (n, g, c, d, h, w), n < sizes[0]
-    first = address(parts, index)[None, :]
+    first = address(parts, (0, n, g, c, d, h, w))[None, :]
     await_predecessor(EARLY_START)
     totals = tl.zeros((PARTS, ELEMENTS), parts.base.dtype.element_ty)
     for start in range(0, part_count, PARTS):
         part = start + tl.arange(0, PARTS)[:, None]
-        totals += tl.load(first + part * part_stride, (part < part_count) & is_element[None, :], 0.0)
+        totals += tl.load(first + part * parts.strides[0], (part < part_count) & is_element[None, :], 0.0)
     residual = load_residual(epilogue, index, is_element)
     total = apply_epilogue(sum_rows(totals), epilogue, g * sizes[5] + c, is_element, residual)
     tl.store(address(result, index), total.to(result.base.dtype.element_ty), is_element)
 
 
-def channels_last_scratch(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> View:
-    """A six-dimensional buffer with its groups and channels innermost."""
-    return View.scratch(name, [shape[dim] for dim in _CHANNELS_LAST], dtype).permute(0, 4, 5, 1, 2, 3)
-
-
 def parts_of(result: View, count: int, dtype: torch.dtype) -> View:
-    """Scratch for `count` partial sums of products of `dtype`, one after another along the first dimension."""
-    return channels_last_scratch("parts", (count * result.shape[0], *result.shape[1:]), accumulator_dtype(dtype))
-
-
-def part_stride(parts: View, result: View) -> Integer:
-    return hinted(result.shape[0] * parts.strides[0], 4, needs_wide_indices([parts]))
+    """Scratch for partial sums of products of `dtype`: [count, *result.shape], with groups and channels innermost."""
+    shape = [count, *(result.shape[dim] for dim in _CHANNELS_LAST)]
+    return View.scratch("parts", shape, accumulator_dtype(dtype)).permute(0, 1, 5, 6, 2, 3, 4)
 
 
 def second_pass(
@@ -72,15 +63,14 @@ def second_pass(
     activation: Activation | None = None,
 ) -> list[Launch]:
     """Its order follows from the number of parts alone."""
-    epilogue, count = epilogue or {}, parts.shape[0] // max(result.shape[0], 1)
+    epilogue, count = epilogue or {}, parts.shape[0]
     wide, early_start = needs_wide_indices([parts, result, *epilogue.values()]), can_start_early(target)
     at_once, elements = (4, 512) if count <= _FEW_PARTS else (32, 128)
     *outer, channels = (result.shape[dim] for dim in _CHANNELS_LAST)
     arguments: dict[str, Hashable] = {
         "parts": strided(parts, wide),
-        "part_stride": part_stride(parts, result),
         "part_count": count,
-        "result": strided(result, wide),
+        "result": strided(result, wide, 4 if result.strides[2] == 1 else 1),
         "epilogue": device_epilogue(epilogue, activation or Activation(), wide),
         "sizes": (*(Integer(size, wide=wide) for size in outer), hinted(channels, 4, wide)),
         "PARTS": at_once,

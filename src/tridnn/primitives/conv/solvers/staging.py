@@ -7,18 +7,19 @@ copied never changes the order of a sum, so a view or a misaligned pointer gives
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+
+import torch
 
 from tridnn.core.integers import round_up
 from tridnn.core.schedule import Launch, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.solvers.copies import copy
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis
-from tridnn.primitives.conv.solvers.parts import channels_last_scratch
 from tridnn.tiles.indexing import NARROW_LIMIT, vector_length
 
 _MAX_STRIDE_BYTES = 2**40
-_THIN_BYTES = 32  # of channels: so few waste most of a fetch, unless the taps of a row are fetched together
 
 
 def is_fetchable(view: View) -> bool:
@@ -28,10 +29,10 @@ def is_fetchable(view: View) -> bool:
     return view.aligned and steps_evenly and (view.strides[2] == 1 or view.shape[2] == 1)
 
 
-def is_fetchable_image(view: View, multiple: int) -> bool:
-    """Groups must lie side by side, each a `multiple` of channels, so that no fetch straddles two."""
+def is_fetchable_image(view: View) -> bool:
+    """Groups must lie side by side, and each start on 16 bytes."""
     _, groups, channels = view.shape[:3]
-    return is_fetchable(view) and (groups == 1 or (view.strides[1] == channels and channels % multiple == 0))
+    return is_fetchable(view) and (groups == 1 or (view.strides[1] == channels and channels % vector_length(view) == 0))
 
 
 def is_fetchable_filter(view: View) -> bool:
@@ -59,14 +60,6 @@ def _tensor_map(
     return TensorMap(replace(view, shape=shape, strides=(*strides, 1)), box, steps, tf32)
 
 
-def folded_channels(image: View, axis: Axis) -> int | None:
-    """For a thin image whose last axis should fold into its channels: those of one position, padded. Else None."""
-    _, groups, channels = image.shape[:3]
-    if groups > 1 or axis.taps == 1 or axis.dilation > 1 or channels * image.dtype.itemsize > _THIN_BYTES:
-        return None
-    return round_up(channels, vector_length(image) // math.gcd(axis.stride, vector_length(image)))
-
-
 def pointwise_dims(axes: tuple[Axis, ...], source: View, result: View) -> tuple[int, ...]:
     """The dimensions that can merge into the last one, because the filter moves along none of them."""
     still = [axis == Axis() and source.shape[dim] == result.shape[dim] for axis, dim in zip(axes, SPACE, strict=True)]
@@ -87,21 +80,28 @@ class Staging:
     launches: list[Launch] = field(default_factory=list)
     scratch: list[View] = field(default_factory=list)
 
-    def image(self, view: View, multiple: int, force: bool = False) -> View:
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        self.scratch.append(View.scratch(f"staged{len(self.scratch)}", shape, dtype))
+        return self.scratch[-1]
+
+    def channels_last(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        samples, groups, channels, *space = shape
+        return self.allocate((samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
+
+    def image(self, view: View, force: bool = False) -> View:
         """It may come back with more channels, which hold zeros."""
-        if is_fetchable_image(view, multiple) and not force:
+        if is_fetchable_image(view) and not force:
             return view
         samples, groups, channels, *space = view.shape
-        padded = round_up(channels, multiple if groups > 1 else vector_length(view))
-        return self._copied(view, channels_last_scratch(self._name(), (samples, groups, padded, *space), view.dtype))
+        padded = round_up(channels, vector_length(view))
+        return self.copied(view, self.channels_last((samples, groups, padded, *space), view.dtype))
 
     def filter(self, view: View) -> View:
         if is_fetchable_filter(view):
             return view
         filters, groups, channels, *space = view.shape
-        padded = round_up(channels, vector_length(view))
-        scratch = View.scratch(self._name(), (groups, filters, *space, padded), view.dtype)
-        return self._copied(view, scratch.permute(1, 0, 5, 2, 3, 4))
+        scratch = self.allocate((groups, filters, *space, round_up(channels, vector_length(view))), view.dtype)
+        return self.copied(view, scratch.permute(1, 0, 5, 2, 3, 4))
 
     def folded(self, view: View, axis: Axis, positions: int, channels: int) -> View:
         """An image in which each of `positions` has all the taps of `axis` as its channels. Neighbours overlap.
@@ -118,21 +118,16 @@ class Staging:
         if in_place and view.strides[2] == 1 and is_fetchable(fold(view)):
             return fold(view)
         width = round_up(width, vector_length(view) // math.gcd(channels, vector_length(view)))
-        scratch = channels_last_scratch(self._name(), (view.shape[0], 1, channels, *view.shape[3:5], width), view.dtype)
-        return fold(self._copied(view, scratch, axis.pad))
+        scratch = self.channels_last((view.shape[0], 1, channels, *view.shape[3:5], width), view.dtype)
+        return fold(self.copied(view, scratch, axis.pad))
 
-    def dense(self, view: View, channels_last: bool) -> View:
-        """Aligned and with no gaps, in the given format."""
-        make = channels_last_scratch if channels_last else View.scratch
-        wanted = make(self._name(), view.shape, view.dtype)
-        strides = zip(view.shape, view.strides, wanted.strides, strict=True)
-        is_so = view.aligned and all(size == 1 or have == want for size, have, want in strides)
-        return view if is_so else self._copied(view, wanted)
+    def side_by_side(self, view: View, channels_last: bool) -> View:
+        """With its channels contiguous, or else its last axis, so that neighbouring threads read neighbouring memory."""
+        dim = (1 if view.shape[2] == 1 else 2) if channels_last else 5
+        if view.strides[dim] == 1 or view.shape[dim] == 1:
+            return view
+        return self.copied(view, (self.channels_last if channels_last else self.allocate)(view.shape, view.dtype))
 
-    def _name(self) -> str:
-        return f"staged{len(self.scratch)}"
-
-    def _copied(self, view: View, scratch: View, shift: int = 0) -> View:
+    def copied(self, view: View, scratch: View, shift: int = 0) -> View:
         self.launches += copy(view, scratch, self.target, shift)
-        self.scratch.append(scratch)
         return scratch

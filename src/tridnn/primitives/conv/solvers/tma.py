@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tridnn.core.epilogue import Activation
@@ -11,13 +12,13 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.conv.solvers import staging, walk
+from tridnn.primitives.conv.solvers import rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
-from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
-from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation
+from tridnn.primitives.conv.solvers.copies import copy, merge_into_last_axis
+from tridnn.primitives.conv.solvers.forms import SPACE, Correlation
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
-from tridnn.primitives.conv.solvers.parts import part_stride, parts_of, second_pass
-from tridnn.primitives.conv.solvers.tma_kernels import CorrelationJob, tma_correlation
+from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
+from tridnn.primitives.conv.solvers.tma_kernels import CorrelationJob, Store, tma_correlation
 from tridnn.tiles.epilogue import device_epilogue
 from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import NARROW_LIMIT, hinted, needs_wide_indices, strided, vector_length
@@ -39,22 +40,29 @@ def common_refusal(problem: ConvProblem, target: Target) -> str | None:
         return "TMA pads with zeros only"
     if problem.x.numel == 0:
         return "TMA cannot describe an empty tensor"
-    if geometry.groups > 1 and problem.w.shape[1] < 8 and problem.w.shape[0] // geometry.groups < 8:
-        return "groups of under 8 channels would leave its tiles all but empty"
+    if geometry.groups == problem.x.shape[1] == problem.y.shape[1] > 1:
+        return "groups of one channel would leave its tiles all but empty"
     spans = zip(problem.x.shape[2:], problem.y.shape[2:], geometry.pad_before, geometry.pad_after, strict=True)
     longest = max(*problem.x.shape[:2], problem.y.shape[1], *map(sum, spans), max(geometry.stride) ** 2)
-    if longest > NARROW_LIMIT // 2 or max(problem.x.numel, problem.y.numel) > 2**36:
+    if longest > NARROW_LIMIT // 2 or max(problem.x.numel, problem.y.numel, problem.w.numel) > 2**36:
         return "TMA's coordinates have 32 bits"
     return None
 
 
 def strip_width(view: View) -> int:
     """How many channels one fetch takes."""
-    _, groups, channels = view.shape[:3]
-    widest = ROW_BYTES // view.dtype.itemsize
-    if groups == 1:
-        return power_of_two(channels, widest // 4, widest)
-    return math.gcd(round_up(channels, widest // 4), widest)
+    channels, widest = view.shape[2], ROW_BYTES // view.dtype.itemsize
+    if round_up(channels, widest) <= HALF * round_up(channels, widest // 2):
+        return widest
+    return power_of_two(channels, widest // 4, widest // 2)
+
+
+HALF = 1.2
+
+
+def last_tile_start(filters: int, tile: int) -> int:
+    """TMA fills zeros at half the speed that it fetches, so the last tile overlaps its neighbour and not the edge."""
+    return filters - tile if filters > tile and filters % 8 == 0 else filters
 
 
 @dataclass(frozen=True)
@@ -71,8 +79,10 @@ class _Staged:
     form: Correlation
     depth: int
     weights_transposed: bool
-    folded: bool
-    launches: tuple[Launch, ...]
+    order: Hashable
+    is_sequence: bool
+    before: tuple[Launch, ...]
+    after: tuple[Launch, ...]
     scratch: tuple[View, ...]
 
 
@@ -98,40 +108,42 @@ class Tma:
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         staged = _stage(problem, target)
         form = staged.form
-        order = (config.split, staged.folded, form.tf32)
         if config.split == 1:
-            launches = [*staged.launches, _launch(staged, config, target, form)]
-            return Schedule(launches, order if staged.folded or form.tf32 else TAP_BY_TAP, staged.scratch)
+            launch = _launch(staged, config, target, replace(form, result=form.result.unsqueeze(0)))
+            return Schedule([*staged.before, launch, *staged.after], staged.order, staged.scratch)
         parts = parts_of(form.result, config.split, problem.dtype)
         first_pass = _launch(staged, config, target, replace(form, result=parts, epilogue={}, activation=Activation()))
         last_pass = second_pass(parts, form.result, target, form.epilogue, form.activation)
-        return Schedule([*staged.launches, first_pass, *last_pass], order, [*staged.scratch, parts])
+        launches = [*staged.before, first_pass, *last_pass, *staged.after]
+        return Schedule(launches, (staged.order, config.split), [*staged.scratch, parts])
 
 
 @functools.lru_cache(maxsize=16)
 def _stage(problem: ConvProblem, target: Target) -> _Staged:
-    form, stage = Correlation.of(problem, target), staging.Staging(target)
-    padded = staging.folded_channels(form.source, form.axes[2]) if max(form.phases) == 1 else None
-    if padded:
-        form = form.forwards()
-        axis = form.axes[2]
-        source = stage.folded(form.source, axis, form.result.shape[5], padded)
-        weights = stage.folded(form.weights, replace(axis, pad=0), 1, padded)
-        form = replace(form, source=source, weights=weights, axes=(*form.axes[:2], Axis()))
-    depth = strip_width(form.source)
-    _, groups, channels = form.source.shape[:3]
+    given, stage = Correlation.of(problem, target), staging.Staging(target)
+    form = rewrites.fold_taps(rewrites.block_results(rewrites.merge_groups(given, stage), stage), stage)
+    order = TAP_BY_TAP if form is given and not form.tf32 else ("tma", form.axes, form.block)
+
+    depth, (_, groups, channels) = strip_width(form.source), form.source.shape[:3]
     # Only 16-bit operands can be transposed on their way into the matrix unit.
-    transposed = not form.tf32 and not staging.is_fetchable_filter(form.weights)
-    transposed &= staging.is_fetchable_filter(form.weights.permute(2, 1, 0, *SPACE)) and (
-        groups == 1 or channels % depth == 0
-    )
-    source = stage.image(form.source, depth)
+    can_transpose = not form.tf32 and (groups == 1 or channels % depth == 0) and form.weights.shape[0] > 1
+    transposed = can_transpose and staging.is_fetchable_filter(form.weights.permute(2, 1, 0, *SPACE))
     weights = form.weights if transposed else stage.filter(form.weights)
-    images = [source, form.result, *([form.epilogue["residual"]] if "residual" in form.epilogue else [])]
-    source, result, *residual = merge_into_last_axis(images, staging.pointwise_dims(form.axes, source, form.result))
+    source, result, after = stage.image(form.source), form.result, []
+    if form.phases[2] > 1 and result.strides[5] == 1 and result.shape[2] >= 8:
+        # One phase of a channels-first result is scattered single elements: a transposition afterwards is quicker.
+        result = stage.channels_last(result.shape, result.dtype)
+        after = copy(result, form.result, target)
+
+    images = [source, result, *([form.epilogue["residual"]] if "residual" in form.epilogue else [])]
+    dims = staging.pointwise_dims(form.axes, source, result) if form.block == (1, 1, 1) else ()
+    source, result, *residual = merge_into_last_axis(images, dims)
     epilogue = {**form.epilogue, **dict(zip(["residual"], residual, strict=False))}
     form = replace(form, source=source, weights=weights, result=result, epilogue=epilogue)
-    return _Staged(form, depth, transposed, padded is not None, tuple(stage.launches), tuple(stage.scratch))
+    is_sequence = len(problem.geometry.stride) == 1
+    return _Staged(
+        form, depth, transposed, order, is_sequence, tuple(stage.launches), tuple(after), tuple(stage.scratch)
+    )
 
 
 def _even_split(channels: int, most: int) -> int:
@@ -154,7 +166,7 @@ def _boxes(staged: _Staged, config: Config) -> Boxes:
         for count, axis, size in zip(positions, form.axes, form.source.shape[3:], strict=True)
     ]
     store_cost = math.prod(form.phases) / cdiv(form.source.shape[2], staged.depth)
-    return cut((Line(samples), *lines), config.pixels, store_cost, 16 if _store_vector(form.result) is None else 1)
+    return cut((Line(samples), *lines), config.pixels, store_cost, 16 if form.result.strides[5] == 1 else 1)
 
 
 def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
@@ -167,61 +179,74 @@ def _microseconds(staged: _Staged, config: Config, target: Target) -> float:
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(form.phases))
     steps = taps * cdiv(cdiv(form.source.shape[2], staged.depth), config.split)
     row = staged.depth * form.source.dtype.itemsize / ROW_BYTES
-    step = max(config.filters * config.pixels * row / 46e3, (config.filters + config.pixels) / 600, 0.12)
+    step = max(config.filters * config.pixels * row / 46e3, (config.filters + config.pixels) / 700, 0.12)
     store = config.filters * config.pixels / 16e3
-    per_tile = max(steps * step, store) if _tile(staged, config).teams == 2 else steps * step + store
+    per_tile = 0.3 + (max(steps * step, store) if _tile(staged, config).teams == 2 else steps * step + store)
     second = 2 + config.split * form.result.numel / 400e3 if config.split > 1 else 0
     return cdiv(tiles, target.multiprocessors) * per_tile + store + second
 
 
-def _store_vector(result: View) -> int | None:
-    """The channels that a thread stores together, where it is channels that lie side by side."""
-    return vector_length(result) if result.strides[2] == 1 and result.shape[2] >= 8 else None
+def _store(staged: _Staged, result: View, boxes: Boxes) -> Store:
+    """How threads share a tile of `result`, which is [parts, N, G, K, D, H, W]."""
+    form, channels, widest = staged.form, result.shape[3], vector_length(result)
+    is_blocked = form.block != (1, 1, 1)
+    along_pixels = result.strides[3] != 1 or form.weights.shape[0] < 8
+    if not along_pixels:
+        vector = math.gcd(channels, widest) if is_blocked else widest
+    elif is_blocked or form.phases[2] > 1 or result.strides[6] != 1:
+        vector = 1
+    else:
+        vector = math.gcd(result.shape[6], boxes.extents[3], widest)
+        if vector < (widest if staged.is_sequence else 4):  # each width of vector is another binary
+            vector = 1
+    return Store(*map(Constant, (along_pixels, vector, *form.block, channels if is_blocked else 0)))
 
 
 def _result_map(form: Correlation, boxes: Boxes, config: Config) -> TensorMap | None:
-    filters = config.filters
-    steps = (1, *form.phases)
+    result, steps = form.result, (1, *form.phases)
     can_step = all(Line(0, step).allows(extent) for step, extent in zip(steps, boxes.extents, strict=True))
-    direct = config.split == 1 and "residual" not in form.epilogue and can_step
-    # TMA writes 16 bytes at a time, so ragged channels could spill into a gap that is not ours.
-    if (
-        direct
-        and form.result.shape[2] % vector_length(form.result) == 0
-        and staging.is_fetchable_image(form.result, filters)
-    ):
-        return staging.image_map(form.result, (*boxes.extents, filters), boxes.steps(steps))
+    is_plain = config.split == 1 and "residual" not in form.epilogue and form.block == (1, 1, 1)
+    # TMA writes 16 bytes at a time and knows of no groups, so a ragged tile could spill into what is not its own.
+    _, groups, filters = result.shape[:3]
+    is_even = filters % vector_length(result) == 0 and (
+        groups == 1 or last_tile_start(filters, config.filters) < filters or filters == config.filters
+    )
+    if can_step and is_plain and is_even and staging.is_fetchable_image(result):
+        return staging.image_map(result, (*boxes.extents, config.filters), boxes.steps(steps))
     return None
 
 
 def _launch(staged: _Staged, config: Config, target: Target, output: Correlation) -> Launch:
-    """`output` gives the result and the epilogue, which a split sum replaces with its parts."""
+    """`output` gives the epilogue, and the result with a first dimension for its parts."""
     form, depth, boxes, tiles = staged.form, staged.depth, _boxes(staged, config), _tiles(staged, config)
-    filters, channels, result = form.weights.shape[0], form.source.shape[2], output.result
+    filters, channels = form.weights.shape[0], form.source.shape[2]
     source_steps = boxes.steps((1, *(1 if form.backwards else axis.stride for axis in form.axes)))
+    fetched = power_of_two(filters, 16, config.filters)
     if staged.weights_transposed:
-        weights_map = staging.filter_map(form.weights.permute(2, 1, 0, *SPACE), depth, config.filters)
+        weights_map = staging.filter_map(form.weights.permute(2, 1, 0, *SPACE), depth, fetched)
     else:
-        weights_map = staging.filter_map(form.weights, config.filters, depth, form.tf32)
-    result_map, vector = _result_map(output, boxes, config), _store_vector(result)
-    wide = needs_wide_indices([result, *output.epilogue.values()])
+        weights_map = staging.filter_map(form.weights, fetched, depth, form.tf32)
+    store, wide = _store(staged, output.result, boxes), needs_wide_indices([output.result, *output.epilogue.values()])
+    vector = store.VECTOR.value
+    filter_vector = 1 if store.ALONG_PIXELS.value else vector
     _, *box_counts, phases_d, phases_h, phases_w, groups, filter_tiles = tiles
     phases = map(Constant, (phases_d, phases_h, phases_w))
     job = CorrelationJob(
         source_map=staging.image_map(form.source, (*boxes.extents, depth), source_steps, form.tf32),
         weights_map=weights_map,
-        result_map=result_map,
-        result=strided(result, wide, vector or 1),
+        result_map=_result_map(form, boxes, config),
+        result=strided(output.result, wide, vector),
         epilogue=device_epilogue(output.epilogue, output.activation, wide),
         walks=walk.walks(form.axes, form.source, form.result, form.backwards, wide=False, any_filter=True),
         tiles=(config.split, *box_counts, *phases, groups if groups > 1 else Constant(1), filter_tiles),
-        box_bits=tuple(extent.bit_length() - 1 for extent in boxes.extents),
+        box_bits=boxes.bits,
         samples=form.result.shape[0],
         channels=channels,
-        filters=hinted(filters, vector or 1),
+        filters=hinted(filters, filter_vector),
+        last_filter=hinted(last_tile_start(filters, config.filters), filter_vector),
         share=round_up(cdiv(channels, config.split), _SHARE_MULTIPLE),
-        part_stride=part_stride(result, form.result) if config.split > 1 else Constant(0),
-        VECTOR=Constant(vector),
+        store=store,
+        RUN=Constant(vector // filter_vector),
     )
     tile = _tile(staged, config)
     shape = tile.shape(depth, form.source.dtype.itemsize, target, (staged.weights_transposed, True), tile.result_bytes)

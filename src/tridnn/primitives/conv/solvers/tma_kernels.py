@@ -13,6 +13,17 @@ from tridnn.tiles.hopper import Ring, Shape, claim, load_box, multiply, store_bo
 from tridnn.tiles.indexing import address, cdiv, unravel
 
 
+class Store(NamedTuple):
+    """How a tile leaves through pointers."""
+
+    ALONG_PIXELS: Any  # neighbouring threads take neighbouring pixels, and not channels
+    VECTOR: Any
+    BLOCK_D: Any
+    BLOCK_H: Any
+    BLOCK_W: Any
+    CHANNELS: Any  # if not 0, a row of the tile is a place in a block of results, and then one of these channels
+
+
 class CorrelationJob(NamedTuple):
     source_map: Any
     weights_map: Any
@@ -25,16 +36,24 @@ class CorrelationJob(NamedTuple):
     samples: Any
     channels: Any
     filters: Any
+    last_filter: Any  # no tile starts after it
     share: Any  # the channels that one part sums
-    part_stride: Any
-    VECTOR: Any  # how many channels a thread stores together, or None if it is pixels that lie side by side
+    store: Store
+    RUN: Any  # the pixels that a thread stores together
 
 
 @gluon.jit
 def _locate(job: CorrelationJob, tile: gl.tensor, shape: Shape) -> Any:
     part, n, d, h, w, phase_d, phase_h, phase_w, g, filter_tile = unravel(tile, job.tiles)
     corner = (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
-    return part, n << job.box_bits[0], corner, (phase_d, phase_h, phase_w), g, filter_tile * shape.ROWS
+    return (
+        part,
+        n << job.box_bits[0],
+        corner,
+        (phase_d, phase_h, phase_w),
+        g,
+        gl.minimum(filter_tile * shape.ROWS, job.last_filter),
+    )
 
 
 @gluon.jit
@@ -65,38 +84,58 @@ def _fetch_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, ring:
                 at = walk.reach(job.walks, windows, corner, (step_d, step_h, step_w))
                 tap = walk.taps(job.walks, windows, (step_d, step_h, step_w))
                 for c in range(first, stop, shape.DEPTH):
-                    stage = claim(ring, step, shape)
-                    full = ring.full.index(stage)
+                    stage = claim(
+                        ring, step, shape, job.weights_map.block_type.nbytes + job.source_map.block_type.nbytes
+                    )
                     if shape.LEFT_TRANSPOSED:
-                        load_box(job.weights_map, (g * job.channels + c,) + tap + (k,), ring.left, stage, full)
+                        load_box(job.weights_map, (g * job.channels + c,) + tap + (k,), ring.left, stage, ring.full)
                     else:
-                        load_box(job.weights_map, (g * job.filters + k,) + tap + (c,), ring.left, stage, full)
-                    load_box(job.source_map, (n,) + at + (g * job.channels + c,), ring.right, stage, full)
+                        load_box(job.weights_map, (g * job.filters + k,) + tap + (c,), ring.left, stage, ring.full)
+                    load_box(job.source_map, (n,) + at + (g * job.channels + c,), ring.right, stage, ring.full)
                     step += 1
     return step
 
 
 @gluon.constexpr_function
-def _store_layout(rows: int, columns: int, vector: int | None, warps: int) -> Any:
-    if vector is None:
-        along_pixels = min(columns // 32, warps)
-        return gl.BlockedLayout([1, 1], [1, 32], [warps // along_pixels, along_pixels], [1, 0])
-    lanes = min(rows // vector, 32)
-    return gl.BlockedLayout([vector, 1], [lanes, 32 // lanes], [1, warps], [0, 1])
+def _store_layout(rows: int, columns: int, along_pixels: bool, vector: int, warps: int) -> Any:
+    lanes = min((columns if along_pixels else rows) // vector, 32)
+    if not along_pixels:
+        return gl.BlockedLayout([vector, 1], [lanes, 32 // lanes], [1, warps], [0, 1])
+    side_by_side = min(columns // (vector * lanes), warps)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // side_by_side, side_by_side], [1, 0])
+
+
+@gluon.jit
+def _result_index(job: CorrelationJob, tile: gl.tensor, shape: Shape, layout: gl.constexpr) -> Any:
+    """Where each element of a tile belongs in the result, and whether it is part of it."""
+    _part, first_n, corner, phases, g, first_k = _locate(job, tile, shape)
+    RUN: gl.constexpr = job.RUN
+    column = gl.arange(0, shape.COLUMNS, gl.SliceLayout(0, layout))[None, :]
+    pixel, positions = column // RUN * RUN, ()  # type: Any, Any
+    for axis in gl.static_range(2, -1, -1):
+        positions = (corner[axis] + (pixel & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
+        pixel = pixel >> job.box_bits[axis + 1]
+    k = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, layout))[:, None]
+    mask = (first_n + pixel < job.samples) & (k < job.filters)
+    if job.store.CHANNELS:
+        d, h, w, k = unravel(k, (job.store.BLOCK_D, job.store.BLOCK_H, job.store.BLOCK_W, job.store.CHANNELS))
+        positions = (
+            positions[0] * job.store.BLOCK_D + d,
+            positions[1] * job.store.BLOCK_H + h,
+            positions[2] * job.store.BLOCK_W + w,
+        )
+    at, mask = walk.result_positions(job.walks, phases, positions, mask)
+    # Said this way, the compiler sees that a run of pixels is one aligned vector.
+    return (first_n + pixel, g, k, at[0], at[1], at[2] // RUN * RUN + column % RUN if RUN > 1 else at[2]), mask
 
 
 @gluon.jit
 def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, total: gl.tensor, outbox: gl.tuple) -> None:
     part, first_n, corner, phases, g, first_k = _locate(job, tile, shape)
-    layout: gl.constexpr = _store_layout(shape.ROWS, shape.COLUMNS, job.VECTOR, gl.num_warps())
-    pixel = gl.arange(0, shape.COLUMNS, gl.SliceLayout(0, layout))[None, :]
-    positions = ()  # type: Any
-    for axis in gl.static_range(2, -1, -1):
-        positions = (corner[axis] + (pixel & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
-        pixel = pixel >> job.box_bits[axis + 1]
-    at, is_pixel = walk.result_positions(job.walks, phases, positions, first_n + pixel < job.samples)
-    k = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, layout))[:, None]
-    index, mask = (first_n + pixel, g, k) + at, is_pixel & (k < job.filters)
+    layout: gl.constexpr = _store_layout(
+        shape.ROWS, shape.COLUMNS, job.store.ALONG_PIXELS, job.store.VECTOR, gl.num_warps()
+    )
+    index, mask = _result_index(job, tile, shape, layout)
 
     # In the matrix unit's own layout, a column of channels would be loaded once for each register of the tile.
     total = gl.convert_layout(total, gl.to_linear_layout(total.type.layout, total.shape), assert_trivial=True)
@@ -104,10 +143,12 @@ def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, tota
     if job.epilogue.residual is not None:
         residual = gl.convert_layout(residual, total.type.layout)
     row = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
-    total = apply_epilogue(total, job.epilogue, g * job.filters + row, row < job.filters, residual)
-    values = total.to(job.result.base.dtype.element_ty)
+    channel = row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
+    values = apply_epilogue(total, job.epilogue, channel, row < job.filters, residual).to(
+        job.result.base.dtype.element_ty
+    )
     if job.result_map is None:
-        gl.store(address(job.result, index) + part * job.part_stride, gl.convert_layout(values, layout), mask)
+        gl.store(address(job.result, (part,) + index), gl.convert_layout(values, layout), mask)
     else:
         first_at, _ = walk.result_positions(job.walks, phases, corner, True)
         store_box(job.result_map, (first_n,) + first_at + (g * job.filters + first_k,), outbox, values.permute(1, 0))
@@ -142,8 +183,10 @@ class FilterGradientJob(NamedTuple):
     image_channels: Any
     feature_channels: Any
     filters: Any
+    last_filter: Any
     columns: Any
     strips_per_tap: Any
+    WIDTH: Any  # of a strip
 
 
 @gluon.jit
@@ -155,28 +198,24 @@ def _count_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape
 @gluon.jit
 def _fetch_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape, ring: Ring, step: gl.tensor) -> Any:
     part, g, filter_tile, column_tile = unravel(tile, job.tiles)
-    WIDTH: gl.constexpr = job.image_map.block_type.shape[4]
+    WIDTH: gl.constexpr = job.WIDTH
     STRIPS: gl.constexpr = shape.COLUMNS // WIDTH
     strips = ()  # type: Any
     for strip in gl.static_range(STRIPS):
-        t, r, s, block = unravel(
-            column_tile * STRIPS + strip, (1, job.walks[1].TAPS, job.walks[2].TAPS, job.strips_per_tap)
-        )
-        # Past the last tap, a channel outside the image fetches zeros and reads no memory.
-        strips = strips + (
-            ((t, r, s), gl.where(t < job.walks[0].TAPS, g * job.image_channels + block * WIDTH, -WIDTH)),
-        )
+        # Past the last column, the last strip is fetched again: that is quicker than TMA's zeros.
+        place = gl.minimum(column_tile * STRIPS + strip, job.columns // WIDTH - 1)
+        t, r, s, block = unravel(place, (1, job.walks[1].TAPS, job.walks[2].TAPS, job.strips_per_tap))
+        strips = strips + (((t, r, s), g * job.image_channels + block * WIDTH),)
     windows = walk.windows(job.walks, (0, 0, 0))
-    k = g * job.feature_channels + filter_tile * shape.ROWS
+    k = g * job.feature_channels + gl.minimum(filter_tile * shape.ROWS, job.last_filter)
     for box in range(_count_filter_gradient(job, tile, shape)):
         n, d, h, w = unravel(part * job.share + box, job.boxes)
         n, corner = n << job.box_bits[0], (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
-        stage = claim(ring, step, shape)
-        full = ring.full.index(stage)
-        load_box(job.feature_map, (n,) + corner + (k,), ring.left, stage, full)
+        stage = claim(ring, step, shape, job.feature_map.block_type.nbytes + STRIPS * job.image_map.block_type.nbytes)
+        load_box(job.feature_map, (n,) + corner + (k,), ring.left, stage, ring.full)
         for strip in gl.static_range(STRIPS):
             at = walk.reach(job.walks, windows, corner, strips[strip][0])
-            load_box(job.image_map, (n,) + at + (strips[strip][1],), ring.right, stage * STRIPS + strip, full)
+            load_box(job.image_map, (n,) + at + (strips[strip][1],), ring.right, stage, ring.full, strip)
         step += 1
     return step
 
@@ -186,15 +225,15 @@ def _finish_filter_gradient(
     job: FilterGradientJob, tile: gl.tensor, shape: Shape, total: gl.tensor, outbox: gl.tuple
 ) -> None:
     part, g, filter_tile, column_tile = unravel(tile, job.tiles)
-    values = total.to(job.result.base.dtype.element_ty)
+    first_k, values = gl.minimum(filter_tile * shape.ROWS, job.last_filter), total.to(job.result.base.dtype.element_ty)
     if job.result_map is None:
-        k = filter_tile * shape.ROWS + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
+        k = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
         column = (
             column_tile * shape.COLUMNS + gl.arange(0, shape.COLUMNS, gl.SliceLayout(0, total.type.layout))[None, :]
         )
         gl.store(address(job.result, (part, g, k, column)), values, (k < job.filters) & (column < job.columns))
     else:
-        store_box(job.result_map, (part, g, filter_tile * shape.ROWS, column_tile * shape.COLUMNS), outbox, values)
+        store_box(job.result_map, (part, g, first_k, column_tile * shape.COLUMNS), outbox, values)
 
 
 @gluon.jit

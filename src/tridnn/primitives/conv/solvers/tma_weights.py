@@ -6,22 +6,23 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from tridnn.core.integers import cdiv, power_of_two, round_up
-from tridnn.core.schedule import Launch, Schedule, TensorMap, View
+from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.conv.solvers import staging, walk
+from tridnn.primitives.conv.solvers import rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import Axis, FilterGradient
-from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
-from tridnn.primitives.conv.solvers.tma import common_refusal, strip_width
+from tridnn.primitives.conv.solvers.parts import second_pass
+from tridnn.primitives.conv.solvers.tma import common_refusal, last_tile_start, strip_width
 from tridnn.primitives.conv.solvers.tma_kernels import FilterGradientJob, tma_filter_gradient
 from tridnn.tiles.hopper import Tile
-from tridnn.tiles.indexing import hinted, needs_wide_indices, strided, vector_length
+from tridnn.tiles.indexing import hinted, needs_wide_indices, strided
 from tridnn.tiles.sums import LONGEST_RUN
 
-_BOX_PIXELS = 64
 _MAX_STRIPS = 4  # the fetching warp keeps each strip's tap in its few registers
 
 
@@ -30,22 +31,25 @@ class Config:
     filters: int
     columns: int
     split: int = 1  # the boxes are dealt into this many shares, or into more if a share would be too long
+    pixels: int = 64  # of a box
 
 
 @dataclass(frozen=True)
 class _Staged:
-    """A filter gradient whose operands TMA can fetch. The kernel gives it as a matrix, with a row per filter."""
+    """A filter gradient whose operands TMA can fetch. The kernel gives a matrix per group, with a row per filter."""
 
-    form: FilterGradient
-    boxes: Boxes
+    form: FilterGradient  # its result keeps the narrow groups and the taps that the operands have merged and folded
     strip: int
+    members: int
     folded_channels: int | None
     launches: tuple[Launch, ...]
     scratch: tuple[View, ...]
 
     @property
-    def columns(self) -> int:
-        return math.prod(axis.taps for axis in self.form.axes) * round_up(self.form.image.shape[2], self.strip)
+    def matrices(self) -> tuple[int, int, int]:
+        """Groups, filters and columns."""
+        columns = math.prod(axis.taps for axis in self.form.axes) * round_up(self.form.image.shape[2], self.strip)
+        return self.form.feature.shape[1], self.members * self.form.result.shape[0], columns
 
 
 class TmaWeights:
@@ -59,51 +63,56 @@ class TmaWeights:
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
         staged = _stage(problem, target)
-        widest = power_of_two(staged.columns, staged.strip, _MAX_STRIPS * staged.strip)
-        heights = (64, 128) if staged.form.result.shape[0] > 64 else (64,)
-        widths = dict.fromkeys(max(widest // narrower, staged.strip) for narrower in (1, 2, 4))
+        _, filters, columns = staged.matrices
+        widest = power_of_two(columns, staged.strip, _MAX_STRIPS * staged.strip)
+        widths = dict.fromkeys(max(widest // narrower, staged.strip) for narrower in (1, 2))
         choices = []
-        for config in (Config(height, width) for height in heights for width in widths):
-            tiles, boxes = math.prod(_tiles(staged, config)[1:]), math.prod(staged.boxes.counts)
-            for waves in (0, 1, 2, 3):
-                split = max(min(waves * target.multiprocessors // tiles, boxes // 2), 1)
-                choices.append(replace(config, split=cdiv(boxes, cdiv(boxes, split))))
-        return sorted(dict.fromkeys(choices), key=lambda choice: _microseconds(staged, choice, target))[:8]
+        for config in (
+            Config(h, w, 1, p)
+            for h in ((64, 128) if filters > 64 else (64,))
+            for w in widths
+            for p in ((64, 128) if h + w <= 256 else (64,))
+        ):
+            tiles, boxes = math.prod(_tiles(staged, config)[1:]), math.prod(_boxes(staged, config).counts)
+            splits = {max(min(waves * target.multiprocessors // tiles, boxes // 2), 1) for waves in (0, 1, 2, 3, 4)}
+            even = (replace(config, split=cdiv(boxes, cdiv(boxes, split))) for split in sorted(splits))
+            choices += sorted(even, key=lambda choice: _microseconds(staged, choice, target))[:2]
+        return sorted(dict.fromkeys(choices), key=lambda choice: _microseconds(staged, choice, target))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         staged = _stage(problem, target)
         result, split = staged.form.result, _tiles(staged, config)[0]
-        order = (self.name, staged.boxes.extents, split)
-        if split == 1 and (matrix := _as_matrix(staged)):
-            return Schedule([*staged.launches, _launch(staged, config, target, matrix)], order, staged.scratch)
-        filters, groups = result.shape[:2]
-        matrices = parts_of(
-            View.scratch("", (filters, groups, staged.columns, 1, 1, 1), result.dtype), split, problem.dtype
-        )
-        row, group = matrices.strides[:2]
-        shape, strides = (split, groups, filters, staged.columns), (filters * row, group, row, 1)
-        first_pass = _launch(staged, config, target, replace(matrices, shape=shape, strides=strides))
+        order = (self.name, _boxes(staged, config).extents, split)
+        if split == 1 and (matrices := _as_matrices(staged)):
+            return Schedule([*staged.launches, _launch(staged, config, target, matrices)], order, staged.scratch)
+        groups, filters, columns = staged.matrices
+        # A merged group's members lie along its diagonal. With this gap after it, the next group's continue that line.
+        member = result.shape[0] * columns + (result.shape[2] if staged.members > 1 else 0)
+        group = staged.members * member
+        matrices = View((split, *staged.matrices), (groups * group, group, columns, 1), torch.float32, buffer="parts")
         parts = replace(
-            matrices, shape=(split * filters, *result.shape[1:]), strides=(row, group, *_within_row(staged))
+            matrices, shape=(split, *result.shape), strides=(groups * group, columns, member, *_within_row(staged))
         )
-        launches = [*staged.launches, first_pass, *second_pass(parts, result, target)]
+        launches = [*staged.launches, _launch(staged, config, target, matrices), *second_pass(parts, result, target)]
         return Schedule(launches, order, [*staged.scratch, matrices])
 
 
 @functools.lru_cache(maxsize=16)
 def _stage(problem: ConvProblem, target: Target) -> _Staged:
     form, stage = FilterGradient.of(problem, target), staging.Staging(target)
-    image, axes, vector = form.image, form.axes, vector_length(form.image)
-    if padded := staging.folded_channels(image, axes[2]):
-        image, axes = stage.folded(image, axes[2], form.feature.shape[5], padded), (*axes[:2], Axis())
+    filters, groups, channels = form.result.shape[:3]
+    members = rewrites.members_per_group(groups, max(filters, channels))
+    form = rewrites.shift_the_thinner(form) if groups == 1 else form
+    image, feature, axes = rewrites.regrouped(form.image, members), rewrites.regrouped(form.feature, members), form.axes
+    if folded := rewrites.folded_channels(image, axes[2]):
+        image, axes = stage.folded(image, axes[2], feature.shape[5], folded), (*axes[:2], Axis())
     strip = strip_width(image)
     # The boxes decide the order of the sum, so axes merge by their shape alone, at the price of a copy if need be.
-    dims = () if padded else staging.pointwise_dims(axes, image, form.feature)
-    fetchable = [stage.image(view, vector, force=not _merges(view, dims)) for view in (image, form.feature)]
+    dims = () if folded else staging.pointwise_dims(axes, image, feature)
+    fetchable = [stage.image(view, force=not _merges(view, dims)) for view in (image, feature)]
     image, feature = merge_into_last_axis(fetchable, dims)
     form = replace(form, image=image, feature=feature, axes=axes)
-    lines = tuple(map(Line, form.positions, (1, *(axis.stride for axis in axes))))
-    return _Staged(form, cut(lines, _BOX_PIXELS), strip, padded, tuple(stage.launches), tuple(stage.scratch))
+    return _Staged(form, strip, members, folded, tuple(stage.launches), tuple(stage.scratch))
 
 
 def _merges(view: View, dims: tuple[int, ...]) -> bool:
@@ -118,60 +127,65 @@ def _within_row(staged: _Staged) -> tuple[int, ...]:
     return 1, rows * width * tap, width * tap, staged.folded_channels or tap
 
 
-def _as_matrix(staged: _Staged) -> View | None:
+def _as_matrices(staged: _Staged) -> View | None:
     """The result as [1, groups, filters, columns], where it lies as the kernel would write it."""
-    result = staged.form.result
-    (filters, groups, *row), (row_stride, group_stride, *row_strides) = result.shape, result.strides
-    alike = all(size == 1 or a == b for size, a, b in zip(row, row_strides, _within_row(staged), strict=True))
-    if not (alike and math.prod(row) == staged.columns == row_stride and group_stride in (0, filters * row_stride)):
+    result, (groups, filters, columns) = staged.form.result, staged.matrices
+    strides = (columns, filters * columns, *_within_row(staged))
+    alike = all(size == 1 or a == b for size, a, b in zip(result.shape, result.strides, strides, strict=True))
+    if not alike or result.numel != groups * filters * columns:
         return None
-    strides = (groups * filters * row_stride, filters * row_stride, row_stride, 1)
-    return replace(result, shape=(1, groups, filters, staged.columns), strides=strides)
+    return replace(result, shape=(1, *staged.matrices), strides=(result.numel, filters * columns, columns, 1))
+
+
+def _boxes(staged: _Staged, config: Config) -> Boxes:
+    steps = (1, *(axis.stride for axis in staged.form.axes))
+    return cut(tuple(map(Line, staged.form.positions, steps)), config.pixels)
 
 
 def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
-    filters, groups = staged.form.result.shape[:2]
-    split = max(config.split, cdiv(math.prod(staged.boxes.counts) * _BOX_PIXELS, LONGEST_RUN))
-    return split, groups, cdiv(filters, config.filters), cdiv(staged.columns, config.columns)
+    groups, filters, columns = staged.matrices
+    split = max(config.split, cdiv(math.prod(_boxes(staged, config).counts) * config.pixels, LONGEST_RUN))
+    return split, groups, cdiv(filters, config.filters), cdiv(columns, config.columns)
 
 
 def _microseconds(staged: _Staged, config: Config, target: Target) -> float:
     tiles = _tiles(staged, config)
-    steps = cdiv(math.prod(staged.boxes.counts), tiles[0])
+    steps = cdiv(math.prod(_boxes(staged, config).counts), tiles[0]) * config.pixels / 64
     step = max(config.filters * config.columns / 46e3, (config.filters + config.columns) / 600, 0.12)
     store = config.filters * config.columns / (16e3 if tiles[0] == 1 else 8e3)
-    per_tile = (
-        max(steps * step, store)
-        if Tile(config.filters, config.columns, 2 if tiles[0] == 1 else 4).teams == 2
-        else steps * step + store
-    )
+    overlaps = Tile(config.filters, config.columns, 2 if tiles[0] == 1 else 4).teams == 2
+    per_tile = max(steps * step, store) if overlaps else steps * step + store
     second = 2 + tiles[0] * staged.form.result.numel / 600e3 if tiles[0] > 1 else 0
     return cdiv(math.prod(tiles), target.multiprocessors) * per_tile + store + second
 
 
 def _launch(staged: _Staged, config: Config, target: Target, result: View) -> Launch:
-    form, boxes, tiles = staged.form, staged.boxes, _tiles(staged, config)
+    form, boxes, tiles = staged.form, _boxes(staged, config), _tiles(staged, config)
+    _, filters, columns = staged.matrices
     by_tma = result.dtype.itemsize == 2 and result.aligned
+    image_steps = boxes.steps((1, *(axis.stride for axis in form.axes)))
     job = FilterGradientJob(
-        image_map=staging.image_map(
-            form.image, (*boxes.extents, staged.strip), boxes.steps((1, *(axis.stride for axis in form.axes)))
+        image_map=staging.image_map(form.image, (*boxes.extents, staged.strip), image_steps),
+        feature_map=staging.image_map(
+            form.feature, (*boxes.extents, power_of_two(filters, 16, config.filters)), (1,) * 4
         ),
-        feature_map=staging.image_map(form.feature, (*boxes.extents, config.filters), (1,) * 4),
         result_map=TensorMap(result, (1, 1, config.filters, config.columns), (1,) * 4) if by_tma else None,
-        result=strided(result, needs_wide_indices([result])),
+        result=strided(result, needs_wide_indices([result]), 2),
         walks=walk.walks(form.axes, form.image, form.feature, backwards=False, wide=False, any_filter=True),
         tiles=tiles,
         boxes=boxes.counts,
-        box_bits=tuple(extent.bit_length() - 1 for extent in boxes.extents),
+        box_bits=boxes.bits,
         share=cdiv(math.prod(boxes.counts), tiles[0]),
         image_channels=form.image.shape[2],
         feature_channels=form.feature.shape[2],
-        filters=form.result.shape[0],
-        columns=hinted(staged.columns, 8),
+        filters=filters,
+        last_filter=last_tile_start(filters, config.filters),
+        columns=hinted(columns, 8),
         strips_per_tap=cdiv(form.image.shape[2], staged.strip),
+        WIDTH=Constant(staged.strip),
     )
     tile = Tile(config.filters, config.columns, result.dtype.itemsize)
-    shape = tile.shape(_BOX_PIXELS, 2, target, (True, False), tile.result_bytes if by_tma else 0)
+    shape = tile.shape(config.pixels, 2, target, (True, False), tile.result_bytes if by_tma else 0)
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = min(math.prod(tiles), target.multiprocessors)
     return Launch(tma_filter_gradient, (programs,), arguments, tile.warps, early_start=True)
