@@ -17,7 +17,7 @@ def gives_channels_last(x: Tensor, w: Tensor, geometry: Geometry) -> bool:
     stride, dilation, extra = geometry.stride, geometry.dilation, geometry.output_padding
     padding: Sequence[int] = [*map(min if geometry.transposed else max, geometry.pad_before, geometry.pad_after)]
     if x.dim() == 3:  # PyTorch makes such an input contiguous, and the convolution 2-D
-        x, w = x.as_strided(x.shape, (0, 0, 0)).unsqueeze(2), w.unsqueeze(2)
+        x, w = (x if x.is_contiguous() else x.as_strided(x.shape, (0, 0, 0))).unsqueeze(2), w.unsqueeze(2)
         stride, padding, dilation, extra = (1, *stride), (0, *padding), (1, *dilation), (0, *extra)
     if x.is_meta:  # with no device to ask about, the rule of PyTorch on a GPU
         suggested = {torch._prims_common.suggest_memory_format(each) for each in (x, w)}

@@ -1,0 +1,52 @@
+"""compute-sanitizer sees what redzones cannot: reads out of bounds, and faults in shared memory."""
+
+import shutil
+
+import pytest
+
+import tridnn
+from support.conv_cases import CASES, problem_of
+from support.solving import plans_of, run_python, runnable
+
+SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+
+PROGRAM = """
+import sys, torch, tridnn
+for text, solver in zip(sys.argv[1::2], sys.argv[2::2]):
+    problem = tridnn.ConvProblem.parse(text)
+    with tridnn.options(solver=solver):
+        tridnn.plan(problem).run(*(spec.empty("cuda") for spec in problem.inputs.values()))
+    torch.cuda.synchronize()
+    print("ran", solver)
+"""
+
+
+def requests_that_reach_every_kernel(target=None):
+    """Pairs of a problem and a solver: each adds a kernel that this solver had not yet launched in that direction."""
+    seen, requests = set(), []
+    for problem in [*(problem_of(*case) for case in CASES), *tridnn.ConvProblem.samples()]:
+        firsts = {candidate.solver: candidate for candidate in reversed(runnable(problem, target))}
+        for solver, candidate in firsts.items():
+            kernels = {(problem.direction, solver, launch.name) for launch in candidate.schedule.launches}
+            if kernels - seen:
+                seen |= kernels
+                requests.append((problem, solver))
+    return requests
+
+
+def test_the_requests_reach_every_solver_of_hopper():
+    reached = {(problem.direction, solver) for problem, solver in requests_that_reach_every_kernel("sm_90")}
+    listed = tridnn.ConvProblem.solvers().items()
+    assert reached == {(direction, solver.name) for direction, solvers in listed for solver in solvers}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")
+def test_memcheck_finds_nothing_in_any_solver():
+    requests = requests_that_reach_every_kernel()
+    plans_of(requests)  # fills Triton's cache, since compiling is slow under the sanitizer
+    memcheck = (SANITIZER, "--tool=memcheck", "--padding=256", "--error-exitcode=1")
+    words = [str(word) for request in requests for word in request]
+    printed = run_python("-c", PROGRAM, *words, under=memcheck, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert printed.count("ran ") == len(requests)
+    assert "ERROR SUMMARY: 0 errors" in printed
