@@ -16,8 +16,9 @@ from tridnn.core.errors import InvalidArgumentError
 ALIGNMENT = 16  # bytes: what vector loads and TMA ask of an address
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+MAX_ELEMENTS = 2**48  # as many as a GPU has addresses
 
-_SPEC_TEXT = re.compile(r"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::(\w\w\d\d))?(:misaligned)?")
+_SPEC_TEXT = re.compile(r"(\d{1,19}(?:x\d{1,19})*)(?::(last|\d{1,19}(?:,\d{1,19})*))?(?::(\w\w\d\d))?(:misaligned)?")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,6 +47,8 @@ class TensorSpec:
     def __post_init__(self) -> None:
         if len(self.shape) != len(self.strides) or any(size < 0 for size in self.shape):
             raise InvalidArgumentError(f"shape {self.shape} with strides {self.strides} describes no tensor")
+        if max(self.numel, self.span, *self.shape) > MAX_ELEMENTS:
+            raise InvalidArgumentError(f"shape {self.shape} with strides {self.strides} is larger than any memory")
 
     @staticmethod
     def of(tensor: Tensor) -> TensorSpec:

@@ -38,6 +38,23 @@ def _as_bfloat16(values: Any) -> Any:
     return _Handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _through_float32(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Mends a method whose first three operands and result have one dtype."""
+
+    def mended(builder: Any, *operands: Any) -> Any:
+        if operands[0].dtype.scalar != tl.bfloat16:
+            return method(builder, *operands)
+        return _as_bfloat16(method(builder, *map(_widened, operands[:3]), *operands[3:]).data)
+
+    return mended
+
+
+def _sum(reduction: Any, values: Any, stock_sum: Callable[..., Any] = stock.ReduceOps.sum) -> Any:
+    if values.dtype != tl.bfloat16:
+        return stock_sum(reduction, values)
+    return stock_sum(reduction, values.to(tl.float32)).to(tl.bfloat16)
+
+
 def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
     stock_cast, stock_dot, stock_binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 
@@ -60,6 +77,8 @@ def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
         "cast_impl": cast,
         "binary_op": binary,
         "create_fneg": negate,
+        "create_fma": _through_float32(_Builder.create_fma),
+        "create_clampf": _through_float32(_Builder.create_clampf),
         "create_dot": lambda builder, left, right, *rest: stock_dot(builder, _widened(left), _widened(right), *rest),
         "get_bf16": lambda builder, value: _as_bfloat16([value]),
     }
@@ -89,6 +108,7 @@ def _mended_language() -> Iterator[None]:
                 scope.set_attr(tl.tensor, name, functools.partialmethod(functools.partial(_call, method)))
         for name, mend in _bfloat16_mends().items():
             scope.set_attr(_Builder, name, mend)
+        scope.set_attr(stock.ReduceOps, "sum", _sum)
         # Its overflow checks are computed and then thrown away.
         scope.set_attr(stock.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
         with np.errstate(all="ignore"):

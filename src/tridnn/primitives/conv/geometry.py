@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
+
+import torch
 
 from tridnn.core.errors import InvalidArgumentError
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+SETTING_LIMIT = 2**31  # keeps every coordinate within 64 bits
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -52,7 +56,9 @@ class Geometry(NamedTuple):
         else:
             before = after = _per_axis("padding", padding, rank)
         extra = _per_axis("output_padding", output_padding if transposed else 0, rank)
-        return Geometry(strides, before, after, dilations, extra, groups, bool(transposed), padding_mode, flip)
+        if not isinstance(groups, Integral | torch.SymInt):
+            raise InvalidArgumentError(f"groups must be a positive integer, not {groups!r}")
+        return Geometry(strides, before, after, dilations, extra, int(groups), bool(transposed), padding_mode, flip)
 
     def output_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
         """Raises where an input of shape `x` and a weight of shape `w` make no convolution."""
@@ -79,10 +85,12 @@ class Geometry(NamedTuple):
             raise InvalidArgumentError(f"input {x} and weight {w} must both have {len(self.stride) + 2} dimensions")
         least = {"stride": 1, "dilation": 1, "pad_before": 0, "pad_after": 0, "output_padding": 0}
         for field, bound in least.items():
-            if min(values := getattr(self, field)) < bound:
-                name = "padding" if field.startswith("pad") else field
+            name, values = "padding" if field.startswith("pad") else field, getattr(self, field)
+            if min(values) < bound:
                 raise InvalidArgumentError(f"{name} must be at least {bound}, not {values}")
-        if not isinstance(groups, int) or groups < 1:
+            if max(values) >= SETTING_LIMIT:
+                raise InvalidArgumentError(f"{name} must be under {SETTING_LIMIT}, not {values}")
+        if groups < 1:
             raise InvalidArgumentError(f"groups must be a positive integer, not {groups!r}")
         if w[0] < groups or w[0] % groups:
             raise InvalidArgumentError(f"weight {w} must have a first size that is a multiple of groups={groups}")

@@ -58,9 +58,14 @@ def read(words: Sequence[str]) -> dict[str, Any]:
     if len(words) < 2 or words[1] not in _TYPES:
         raise InvalidArgumentError(f"conv must be followed by a direction and one of {', '.join(_TYPES)}")
     direction, type_name, *rest = words
-    given = _DEFAULTS | dict(word.partition("=")[::2] for word in rest if word not in _FLAGS)
+    settings = [word.partition("=")[::2] for word in rest if word not in _FLAGS]
+    given = _DEFAULTS | dict(settings)
     if unknown := given.keys() - {*_TENSORS, *_DEFAULTS}:
         raise InvalidArgumentError(f"a convolution has no setting {min(unknown)!r}")
+    if repeated := [name for name, value in settings if given[name] != value]:
+        raise InvalidArgumentError(f"{repeated[0]} is given twice")
+    if given["output_padding"] != "0" and "transposed" not in rest:
+        raise InvalidArgumentError("only a transposed convolution has output_padding")
     tensors = {name: TensorSpec.parse(given[name], _TYPES[type_name]) for name in _TENSORS if name in given}
     if "x" not in tensors or "w" not in tensors:
         raise InvalidArgumentError("a convolution needs x and w, such as x=8x64x56x56 w=64x64x3x3")
