@@ -16,13 +16,13 @@ SIDE = 16
 @triton.jit
 def apply(left: tl.tensor, right: tl.tensor, result: tl.tensor, times: tl.tensor, OPERATION: tl.constexpr):
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    a, b = tl.load(left + at), tl.load(right + at)
+    a, b = tl.load(left + at), tl.load(right + at, (times > 0) & (at >= 0))  # a scalar in a mask
     if OPERATION == "arithmetic":
         a = -a * b + a - 0.3
     elif OPERATION == "compare":
         a = tl.where(a < b, a, b)
     elif OPERATION == "extremes":
-        a = tl.maximum(a, b) - tl.minimum(a, b)
+        a = tl.maximum(a, b).to(tl.float32) - tl.minimum(a, b)
     elif OPERATION == "fma":
         a = tl.fma(a, b, b)
     elif OPERATION == "clamp":

@@ -11,6 +11,7 @@ from tridnn import ConvProblem, TridnnError
 from tridnn.core.tensors import DTYPES, TensorSpec
 from tridnn.primitives.conv.geometry import Geometry
 
+LARGEST_SAMPLE = 2**27  # elements, so that the largest batch still fits a GPU
 TINY = {"batches": (1, 2, 3), "channels": (1, 2, 3, 8, 17), "groups": (1, 1, 1, 2, 3), "pixels": 60}
 LIFELIKE = {
     "batches": (1, 1, 2, 7, 32, 256),
@@ -49,10 +50,11 @@ def random_layer(rng, batches, channels, groups, pixels, uneven=False):
         extra = [rng.randrange(step) for step in stride]
         geometry = Geometry.of(w, stride, padding, dilation, count, transposed, extra)
         try:
-            geometry.output_shape(x, w)
+            y = geometry.output_shape(x, w)
         except TridnnError:
             continue
-        return Layer(x, w, rng.choice([torch.bfloat16, torch.float16, *DTYPES.values()]), geometry)
+        if max(math.prod(x[1:]), math.prod(y[1:])) <= LARGEST_SAMPLE:
+            return Layer(x, w, rng.choice([torch.bfloat16, torch.float16, *DTYPES.values()]), geometry)
 
 
 def random_spec(rng, shape, dtype, written=False):

@@ -63,10 +63,10 @@ def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
         return _as_bfloat16(source.data) if dtype.scalar == tl.bfloat16 else stock_cast(builder, source, dtype)
 
     def binary(builder: Any, left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.scalar != tl.bfloat16:
-            return stock_binary(builder, left, right, operation)
-        result = operation(_widened(left).data, _widened(right).data)
-        return _Handle(result, tl.int1) if result.dtype == np.bool_ else _as_bfloat16(result)
+        result = stock_binary(builder, _widened(left), _widened(right), operation)
+        if result.data.dtype == np.bool_:  # it has the operands' type, which a broadcast would convert it to
+            return _Handle(result.data, tl.int1)
+        return _as_bfloat16(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     def negate(builder: Any, value: Any) -> Any:
         if value.dtype.scalar == tl.bfloat16:
