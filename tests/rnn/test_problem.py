@@ -1,0 +1,177 @@
+"""What needs no device: text forms, sizes, refusals and grids."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tridnn
+from tridnn.core.driver import DriverCommand
+from tridnn.core.target import TARGETS, Target
+from tridnn.primitives.rnn import packing
+from tridnn.primitives.rnn.problem import DIRECTIONS, RnnProblem
+
+LARGE = "rnn {} fp16 lstm steps=600 batch=1000 input=60 hidden=128 layers=4 bidirectional"
+
+
+def chosen(text, target="sm_90"):
+    candidate = tridnn.explain(RnnProblem.parse(text), target)[0]
+    assert candidate.refusal is None
+    return candidate
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LARGE.format("backward"),
+        "rnn inference tf32 gru steps=1 batch=0 input=3 hidden=3 no_bias skip_input",
+        "rnn forward bf16 rnn_relu steps=5 batch=4 input=3 hidden=7 rows=11",
+    ],
+)
+def test_the_text_form_and_a_pickle_read_back(text):
+    problem = RnnProblem.parse(text)
+    assert str(problem) == text
+    assert pickle.loads(pickle.dumps(problem)) == problem
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("inference fp16", "must be followed"),
+        ("sideways fp16 lstm steps=1 batch=1 input=1 hidden=1", "direction"),
+        ("inference fp16 mlp steps=1 batch=1 input=1 hidden=1", "cell"),
+        ("inference fp16 lstm steps=1 batch=1 input=1", "needs hidden"),
+        ("inference fp16 lstm steps=0 batch=1 input=1 hidden=1", "steps"),
+        ("inference fp16 lstm steps=-1 batch=1 input=1 hidden=1", "whole number"),
+        ("inference fp16 lstm steps=1 batch=1 input=1 hidden=0", "hidden_size"),
+        ("inference fp16 lstm steps=1 batch=1 input=1 hidden=1 layers=99999999", "limit"),
+        ("inference fp16 lstm steps=1 batch=1 input=1 hidden=2 skip_input", "must equal"),
+        ("inference fp16 lstm steps=4 batch=3 input=1 hidden=1 rows=5", "cannot have 5 rows"),
+        ("inference fp16 lstm steps=1 batch=1 input=1 hidden=1 peepholes", "peepholes"),
+    ],
+)
+def test_a_bad_line_names_its_fault(text, cause):
+    with pytest.raises(tridnn.TridnnError, match=cause):
+        RnnProblem.parse(f"rnn {text}")
+
+
+def test_meta_tensors_describe_a_problem():
+    x = torch.empty(1000, 600, 60, dtype=torch.float16, device="meta")
+    problem = RnnProblem.from_tensors(x, 128, "forward", "lstm", 4, batch_first=True, bidirectional=True)
+    assert str(problem) == LARGE.format("forward")
+    assert RnnProblem.from_tensors(x[0], 8).shapes["y"] == (600, 1, 8)
+    packed = RnnProblem.from_tensors(x[0, :6], 8, batch_sizes=torch.tensor([3, 2, 1]))
+    assert (packed.steps, packed.batch, packed.rows) == (3, 3, 6)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "rnn -t 1",
+            [f"{d} fp32 rnn_tanh steps=1 batch=4 input=32 hidden=32 no_bias" for d in ("forward", "backward")],
+        ),
+        (
+            "rnnfp16 -F 1 -c 1 -m lstm -n 2 -k 50 -W 24 -H 16 -l 5 -r 1 -b 1 -V 0",
+            ["inference fp16 lstm steps=50 batch=2 input=24 hidden=16 layers=5 bidirectional"],
+        ),
+        (
+            "rnn -n 4,4,3,1 -k 6 -m gru -F 4 -b 1 -p 1 -U 1 -P 0.5",
+            ["backward_weights fp32 gru steps=6 batch=4 input=32 hidden=32 rows=14 skip_input"],
+        ),
+        (
+            "rnn_seq -n 3 -K 7,5,2 -I 1 -m relu -F 2 -b 1",
+            ["backward_data fp32 rnn_relu steps=7 batch=3 input=32 hidden=32 rows=14"],
+        ),
+        ("rnn_seq -F 1 -b 1", ["forward fp32 rnn_tanh steps=10 batch=4 input=32 hidden=32"]),
+    ],
+)
+def test_driver_lines(line, expected):
+    problems = RnnProblem.from_driver(DriverCommand.find(f"./bin/MIOpenDriver {line}"))
+    assert list(map(str, problems)) == [f"rnn {each}" for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("-n 1,2 -k 2", "never grow"), ("-p 1 -W 8", "must equal"), ("-c 1 -F 2", "no backward")]
+)
+def test_bad_driver_lines(flags, cause):
+    with pytest.raises(tridnn.TridnnError, match=cause):
+        RnnProblem.from_driver(DriverCommand.find(f"MIOpenDriver rnn {flags}"))
+
+
+def test_sizes_are_exact_past_32_bits():
+    units = 600 * 1000 * 2 * 128
+    # Four gates, the previous h and c for each of four layers, and the output of three.
+    assert RnnProblem.parse(LARGE.format("forward")).saved_bytes == 2 * units * (4 * 6 + 3) > 2**32
+    assert RnnProblem.parse(LARGE.format("inference")).saved_bytes == 0
+    longer = LARGE.replace("600", "60000").format("backward_data")
+    states = 2 * 4 * 2 * 1000 * 128 * 4
+    assert chosen(longer, "sm_80").workspace_bytes == 2 * 100 * units * (4 + 1) + states
+
+
+def test_a_workspace_limit_is_met_in_chunks_with_the_same_order():
+    whole = chosen(LARGE.format("inference"))
+    with tridnn.options(workspace_limit=512 * 2**20, deterministic=True):
+        chunked = chosen(LARGE.format("inference"))
+    assert chunked.workspace_bytes <= 512 * 2**20 < whole.workspace_bytes <= 1.5 * 2**30
+    assert (chunked.solver, chunked.schedule.order) == (whole.solver, whole.schedule.order)
+
+
+@pytest.mark.parametrize("direction", ["inference", "backward"])
+@pytest.mark.parametrize(
+    ("hidden", "solver"),
+    [(7, "resident"), (100, "resident"), (129, "team"), (650, "team"), (1150, "team"), (4096, "stepwise")],
+)
+def test_odd_hidden_sizes_are_on_the_fast_solvers(hidden, solver, direction):
+    assert chosen(f"rnn {direction} fp16 lstm steps=50 batch=20 input=30 hidden={hidden}").solver == solver
+
+
+@given(st.integers(1, 1600), st.integers(1, 700), st.integers(1, 140), st.sampled_from(DIRECTIONS[:3]))
+def test_a_team_launches_only_where_all_of_it_fits(hidden, batch, multiprocessors, direction):
+    problem = RnnProblem.parse(f"rnn {direction} bf16 gru steps=1 batch={batch} input=8 hidden={hidden} bidirectional")
+    (team,) = (solver for solver in problem.solvers()[direction] if solver.name == "team")
+    target = replace(Target.named("sm_80"), multiprocessors=multiprocessors)
+    for config in () if team.refusal(problem, target) else team.configs(problem, target)[:2]:
+        launches = [each for each in team.schedule(problem, target, config).launches if each.name.startswith("team")]
+        members = -(-hidden // config.units)
+        assert all(each.cooperative and each.grid[0] <= multiprocessors for each in launches)
+        assert all(each.grid[0] % members == 0 for each in launches)
+        assert sum(each.grid[0] for each in launches) == members * 2 * -(-batch // config.sequences)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_serves_any_size(target):
+    for dtype in ("fp16", "fp32"):
+        candidate = chosen(f"rnn backward {dtype} lstm steps=70000 batch=3 input=5 hidden=9001", target)
+        assert candidate.solver == "stepwise"
+        assert len(set(map(id, candidate.schedule.launches))) < 20
+
+
+@pytest.mark.parametrize("hidden", [64, 300, 2000])
+@pytest.mark.parametrize("direction", ["inference", "backward"])
+def test_batch_invariance_keeps_one_order(hidden, direction):
+    with tridnn.options(batch_invariant=True):
+        texts = [
+            f"rnn {direction} fp16 lstm steps=9 batch={batch} input=700 hidden={hidden}" for batch in (1, 64, 3000)
+        ]
+        assert len({chosen(text).schedule.order for text in texts}) == 1
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=40))
+def test_packed_batches_fit_the_plan_that_they_share(lengths):
+    steps, batch, rows = max(lengths), len(lengths), sum(lengths)
+    planned_steps, planned_rows = packing.capacity(steps, batch, rows)
+    RnnProblem.parse(f"rnn forward fp16 gru steps={planned_steps} batch={batch} input=1 hidden=1 rows={planned_rows}")
+    assert planned_steps >= steps
+    assert 0 <= planned_rows - rows <= planned_rows // packing.SPARE_SHARE
+    sizes = packing.typical_batch_sizes(steps, batch, rows)
+    packing.check_batch_sizes(sizes, batch, rows)
+    assert packing.batch_sizes_in(packing.packing_of(sizes, planned_steps, batch), planned_steps).equal(sizes)
+
+
+def test_a_training_run_meets_few_packed_plans():
+    lengths = torch.randint(20, 100, (500, 64)).tolist()
+    assert len({packing.capacity(max(each), 64, sum(each)) for each in lengths}) < 15

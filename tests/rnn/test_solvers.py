@@ -1,0 +1,132 @@
+"""Every solver against the reference, inside redzones and on poisoned outputs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tridnn
+from support.compiling import ARCHITECTURES, compile_schedule, uses_matrix_units
+from support.teams import interleave_teams
+from tridnn.core.problem import Candidate
+from tridnn.core.target import INTERPRETER
+from tridnn.primitives.rnn.problem import RnnProblem
+from tridnn.primitives.rnn.solvers.stack import Config
+from tridnn.primitives.rnn.solvers.team import Team
+from tridnn.runtime.plan import Plan
+from tridnn.tuning.verification import Verifier
+
+CASES = [
+    pytest.param("fp16 lstm steps=5 batch=19 input=8 hidden=24 layers=2 bidirectional", marks=pytest.mark.smoke),
+    "bf16 gru steps=6 batch=18 input=8 hidden=37 rows=50 bidirectional",
+    "tf32 rnn_tanh steps=3 batch=2 input=18 hidden=18 bidirectional skip_input",
+    "fp32 rnn_relu steps=4 batch=1 input=3 hidden=5 no_bias",
+]
+
+
+def first_candidates(problem):
+    firsts = {}
+    for candidate in tridnn.explain(problem):
+        if candidate.refusal is None:
+            firsts.setdefault(candidate.solver, candidate)
+    return firsts
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("case", CASES)
+def test_every_solver_matches_the_reference(case, direction, device):
+    problem = RnnProblem.parse(f"rnn {direction} {case}")
+    verifier, candidates = Verifier(problem, device, repeats=3 * (device.type == "cuda")), first_candidates(problem)
+    assert {"resident", "stepwise"} <= candidates.keys()
+    for candidate in candidates.values():
+        verifier.check(Plan(problem, candidate, device))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("direction", ["backward_data", "backward_weights"])
+def test_the_partial_backward_directions(direction):
+    problem, cpu = RnnProblem.parse(f"rnn {direction} fp64 gru steps=3 batch=2 input=4 hidden=5 layers=2"), "cpu"
+    Verifier(problem, torch.device(cpu), repeats=0).check(tridnn.plan(problem, cpu))
+
+
+@pytest.mark.parametrize("solver", ["resident", "stepwise"])
+def test_chunks_give_the_same_bits_in_less_workspace(solver, device):
+    problem = RnnProblem.parse("rnn inference fp16 lstm steps=5 batch=19 input=8 hidden=24 layers=2 bidirectional")
+    with tridnn.options(solver=solver):
+        candidates = [each for each in tridnn.explain(problem) if each.refusal is None]
+    whole, *_, halves, singles = candidates
+    assert (whole.config.chunks, halves.config.chunks, singles.config.chunks) == (1, 2, 5)
+    assert singles.workspace_bytes < whole.workspace_bytes
+    inputs = next(problem.trials(torch.Generator(device))).inputs
+    expected = Plan(problem, whole, device).run(*inputs)
+    for candidate in (halves, singles):
+        assert all(map(torch.equal, Plan(problem, candidate, device).run(*inputs), expected))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("case", "units"),
+    [
+        ("fp16 lstm steps=35 batch=2 input=4 hidden=20", 16),  # round the ring
+        ("bf16 gru steps=4 batch=10 input=4 hidden=37 rows=25 bidirectional", 16),  # in several launches
+        ("fp32 rnn_tanh steps=3 batch=2 input=4 hidden=150", 64),  # in several pieces
+    ],
+)
+def test_a_team_is_right_in_any_interleaving(case, units, direction, monkeypatch):
+    interleave_teams(monkeypatch)
+    problem, config, cpu = RnnProblem.parse(f"rnn {direction} {case}"), Config(8, units, 4), torch.device("cpu")
+    candidate = Candidate("team", config, Team().schedule(problem, INTERPRETER, config))
+    Verifier(problem, cpu, repeats=0).check(Plan(problem, candidate, cpu))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_team_ends_on_data_that_looks_like_an_empty_ring(direction, device, monkeypatch):
+    problem = RnnProblem.parse(f"rnn {direction} fp16 lstm steps=5 batch=3 input=8 hidden=24 layers=2 bidirectional")
+    if device.type == "cpu":
+        interleave_teams(monkeypatch)
+        candidate = Candidate("team", None, Team().schedule(problem, INTERPRETER, Config(8, 16, 4)))
+    elif not (candidate := first_candidates(problem).get("team")):
+        pytest.skip("this GPU runs no teams")
+    inputs = dict(zip(problem.inputs, next(problem.trials(torch.Generator(device))).inputs, strict=True))
+    inputs["dhn" if problem.is_backward else "h0"][:, 1].view(torch.int16).fill_(-1)
+    first, *_ = Plan(problem, candidate, device).run(**inputs)
+    assert first[:, 1].isnan().all()
+    assert first[:, ::2].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("case", "solver"),
+    [
+        ("fp16 lstm steps=70 batch=1100 input=8 hidden=100 bidirectional rows=50000", "resident"),
+        ("bf16 lstm steps=70 batch=150 input=8 hidden=650 bidirectional rows=7000", "team"),
+        ("fp16 gru steps=5 batch=70 input=8 hidden=2500", "stepwise"),
+    ],
+)
+def test_sizes_that_fill_a_gpu(case, solver, direction):
+    problem, gpu = RnnProblem.parse(f"rnn {direction} {case}"), torch.device("cuda", 0)
+    if not (candidate := first_candidates(problem).get(solver)):
+        pytest.skip(f"{solver} does not serve this size on this GPU")
+    Verifier(problem, gpu, repeats=10).check(Plan(problem, candidate, gpu))
+
+
+@pytest.mark.interpreter
+def test_find_verifies_and_records():
+    problem = RnnProblem.parse("rnn inference fp32 rnn_tanh steps=1 batch=2 input=3 hidden=4")
+    found = [each for each in tridnn.find(problem) if each.refusal is None]
+    assert {each.solver for each in found} == {"resident", "stepwise"}
+    assert tridnn.plan(problem).candidate.config == found[0].config
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.smoke] * (a == "sm_90")) for a in ARCHITECTURES])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_every_solver_compiles_onto_the_matrix_units(direction, arch):
+    problem = RnnProblem.parse(f"rnn {direction} fp16 lstm steps=9 batch=40 input=32 hidden=48 bidirectional rows=200")
+    firsts = {each.solver: each for each in reversed(tridnn.explain(problem, arch)) if each.refusal is None}
+    assert len(firsts) == (2 if arch.startswith("gfx") else 3)
+    for candidate in firsts.values():
+        sweep = next(launch for launch in candidate.schedule.launches if "S" in launch.arguments)
+        assert uses_matrix_units(compile_schedule(replace(candidate.schedule, launches=[sweep]), arch))
