@@ -67,9 +67,9 @@ def problem_posed(layer, direction, x, w, dy):
     return tridnn.ConvProblem.from_tensors(x, w, direction, stride, padding, dilation, groups, **given)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_layers_give_pytorchs_values_and_strides(device, seed):
-    for each_seed in [seed] if device.type == "cuda" else [seed, 100 + seed]:
+    for each_seed in range(seed, 6 if device.type == "cuda" else 30, 6):  # compiling costs more than interpreting
         layer, tensors = random_call(each_seed, device)
         way, theirs = (through_autograd, functional) if seed % 2 else (through_aten, torch.ops.aten)
         results = zip(

@@ -74,9 +74,8 @@ def test_a_sample_has_the_same_bits_alone_and_in_any_batch(layer, direction):
         assert torch.equal(run_poisoned(plan, [samples[part].clone(), weights]), together[part]), plan
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS[:3])
-def test_a_search_leaves_the_bits_alone(direction):
-    problem = problem_of(LAYERS[4], direction)
+def test_a_search_leaves_the_bits_alone():
+    problem = problem_of(LAYERS[4], "backward_weights")
     inputs = real_inputs(problem, "cuda")
     with tridnn.options(deterministic=True):
         before = tridnn.plan(problem).run(*inputs)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import tridnn
+from support.compiling import compile_schedule
 from support.conv_cases import DIRECTIONS, problem_of
-from support.solving import plan_of_each_solver, real_inputs, solver_names
+from support.solving import plan_of_each_solver, real_inputs, run_poisoned, runnable, solver_names
 
 GIB = 2**30
 MEMORY_BUDGET = 23 * GIB  # for operands and workspace
@@ -188,3 +189,26 @@ def test_offsets_past_2_to_the_31_in_the_interpreter(layer, direction):
         with tridnn.options(solver=solver):
             found = tridnn.plan(far, "cpu").run(*far_inputs, out=spec.empty("cpu").fill_(torch.nan))
         assert torch.equal(found.double(), expected), solver
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layer", ["x=3x6x9x8 w=4x3x2x2 groups=2", "x=3x80x5x4:last w=80x1x2x2 stride=2 groups=80"])
+def test_a_grid_that_is_cut_into_chunks_gives_the_same_result(layer, direction, monkeypatch):
+    monkeypatch.setattr("tridnn.core.limits.MAX_PROGRAMS", 1)
+    problem = problem_of(f"bf16 {layer}", direction)
+    inputs = [tensor.round() for tensor in real_inputs(problem, "cpu")]
+    names = solver_names(problem, "interpreter")
+    for solver in names if problem.geometry.groups == 2 else names[:1]:
+        with tridnn.options(solver=solver):
+            plan = tridnn.plan(problem, "cpu")
+        assert len(plan.candidate.schedule.launches) > 1 or direction == "backward_bias"
+        assert torch.equal(run_poisoned(plan, inputs).double(), *problem.reference(inputs)), plan
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.smoke), "gfx942"])
+@pytest.mark.parametrize("direction", DIRECTIONS[1:])
+def test_kernels_with_64_bit_offsets_compile(direction, arch):
+    for name in ("2^31 elements in one sample", "2^32 elements"):
+        assert compile_schedule(runnable(huge_problem(name, direction), arch)[0].schedule, arch)
