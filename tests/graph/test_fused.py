@@ -7,9 +7,9 @@ from torch.nn import functional
 import tridnn
 from support.compiling import ARCHITECTURES, compile_schedule
 from support.definitions import ACTIVATIONS
+from tridnn import conv_bias_activation
 from tridnn.core.problem import Problem
 from tridnn.planner import ledger
-from tridnn.primitives.conv.fused import conv_bias_activation
 
 MODES = ["zeros", "reflect", "replicate", "circular"]
 
@@ -38,7 +38,7 @@ def positional(function, **settings):
 
 def with_gradients(function, tensors):
     y = function(*tensors)
-    dy = torch.linspace(-1, 1, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(y)
     return y, *torch.autograd.grad(y, tensors, dy)
 
 
@@ -52,14 +52,35 @@ def calls(counts):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation_and_its_gradients(activation, device):
-    assert_like_pytorch(operands(device, size=(5,)), activation=activation)
+@pytest.mark.interpreter
+def test_each_activation_and_its_gradients(activation):
+    assert_like_pytorch(operands("cpu", size=(5,)), activation=activation)
 
 
 @pytest.mark.parametrize(("size", "groups"), [((4, 3), 2), ((3, 2, 3), 1)])
-def test_ranks_groups_and_channels_last(size, groups, device):
-    x, *rest = operands(device, size, groups=groups)
+@pytest.mark.interpreter
+def test_ranks_groups_and_channels_last(size, groups):
+    x, *rest = operands("cpu", size, groups=groups)
     assert_like_pytorch([x.movedim(1, -1).contiguous().movedim(-1, 1), *rest], groups=groups)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activation", "groups", "layout"),
+    [("relu6", 1, torch.channels_last), ("gelu", 1, torch.contiguous_format), ("tanh", 64, torch.channels_last)],
+)
+def test_the_quick_solvers_in_half_precision(activation, groups, layout):
+    """On small integers and halves, the value before the activation is exact, and so is the side of a clip."""
+    shapes = [(4, 64, 14, 14), (64, 64 // groups, 3, 3), (64,), (64,), (4, 64, 14, 14)]
+    tensors = [torch.randint(-1, 2, shape, device="cuda").half() / 2 for shape in shapes]
+    tensors = [
+        (each.contiguous(memory_format=layout) if each.dim() == 4 else each).requires_grad_() for each in tensors
+    ]
+    settings = {"activation": activation, "groups": groups}
+    found = with_gradients(positional(conv_bias_activation, **settings), tensors)
+    expected = with_gradients(positional(unfused, **settings), [each.double() for each in tensors])
+    for ours, exact in zip(found, expected, strict=True):
+        assert (ours - exact).norm() < 2**-9 * exact.norm()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -73,15 +94,17 @@ def test_padding_modes_and_their_gradients(mode, padding, device):
 
 
 @pytest.mark.parametrize("settings", [{"padding": "causal"}, {"padding_mode": "causal"}])
-def test_causal_padding_looks_only_back(settings, device):
-    x, w, bias = operands(device, size=(9,))[:3]
+@pytest.mark.interpreter
+def test_causal_padding_looks_only_back(settings):
+    x, w, bias = operands("cpu", size=(9,))[:3]
     found = conv_bias_activation(x, w, bias, dilation=2, **settings)
     torch.testing.assert_close(found, unfused(x, w, bias, dilation=2, padding=[(4, 0)]))
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_forward_pass_is_one_plan_and_copies_nothing(mode, device):
-    x, w, bias, scale, residual = operands(device)
+@pytest.mark.interpreter
+def test_the_forward_pass_is_one_plan_and_copies_nothing(mode):
+    x, w, bias, scale, residual = operands("cpu")
     call = functools.partial(conv_bias_activation, x, w, bias, scale=scale, residual=residual, activation="gelu")
     before = calls(ledger.served)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -120,8 +143,9 @@ def test_a_clip_that_the_dtype_cannot_hold_still_stops_the_gradient(activation, 
 
 
 @pytest.mark.parametrize(("activation", "mode"), [("relu", "reflect"), ("gelu", "zeros"), ("tanh", "replicate")])
-def test_second_order_and_forward_mode(activation, mode, device):
-    tensors, settings = operands(device, size=(3,)), {"activation": activation, "padding_mode": mode}
+@pytest.mark.interpreter
+def test_second_order_and_forward_mode(activation, mode):
+    tensors, settings = operands("cpu", size=(3,)), {"activation": activation, "padding_mode": mode}
 
     def derivatives(function):
         function = positional(function, **settings)
@@ -133,8 +157,9 @@ def test_second_order_and_forward_mode(activation, mode, device):
         torch.testing.assert_close(derivatives(conv_bias_activation), derivatives(unfused))
 
 
-def test_forward_over_reverse_mode(device):
-    tensors = tuple(operands(device, size=(3,)))
+@pytest.mark.interpreter
+def test_forward_over_reverse_mode():
+    tensors = tuple(operands("cpu", size=(3,)))
 
     def hessian_product(function):
         function = positional(function, activation="silu")
@@ -145,9 +170,10 @@ def test_forward_over_reverse_mode(device):
 
 
 @pytest.mark.parametrize("dims", [(0, None, None, None, 0), (None, 0, 0, None, None)])
-def test_gradients_under_vmap(dims, device):
+@pytest.mark.interpreter
+def test_gradients_under_vmap(dims):
     tensors = [
-        t if dim is None else torch.stack([t, t.sin()]) for t, dim in zip(operands(device, (3,)), dims, strict=True)
+        t if dim is None else torch.stack([t, t.sin()]) for t, dim in zip(operands("cpu", (3,)), dims, strict=True)
     ]
 
     def per_entry(function):

@@ -3,8 +3,8 @@ import torch
 
 import tridnn
 from support.graphs import assert_runs_like_pytorch, buffers, conv_bias_relu
+from tridnn import Graph
 from tridnn.core.problem import Problem
-from tridnn.graph import Graph
 from tridnn.runtime.compiler import compile_kernel
 
 IMAGE = (2, 4, 6, 6)

@@ -5,7 +5,7 @@ import torch
 
 import tridnn
 from support.graphs import assert_runs_like_pytorch, conv_bias_relu
-from tridnn.graph import Graph
+from tridnn import Graph
 from tridnn.graph.hipdnn import MAX_JSON_BYTES
 from tridnn.graph.validation import MAX_NODES
 
@@ -95,7 +95,8 @@ def test_a_node_that_asks_for_double_arithmetic_gets_it():
         ({"tensors.1.dims": [16, 3, 3, 3]}, "node 'conv': the channels"),
         ({"tensors.5.strides": [1, 1, 1, 1]}, "node 'relu': .* overlap"),
         ({"tensors.0.strides": [1]}, "'x' .* 4 dims and 1 strides"),
-        ({"tensors.0.dims": [2**40, 8, 2**40, 5]}, "'x' .* spans more than"),
+        ({"tensors.2.strides": [2**70, 1, 1, 1]}, "'bias' .* reach past"),
+        ({"tensors.0.dims": [2**40, 8, 2**40, 5]}, "'x' .* larger than any memory"),
         ({"tensors.0.dims": ...}, "'x' .* missing required field `dims`"),
         ({"tensors.2.value": 1.0}, "'bias' .* one element"),
         ({"nodes.2.inputs.operation": "add"}, "node 'relu': 'add' is a binary operation, not an activation"),

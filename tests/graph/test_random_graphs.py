@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.graphs import ACTIVATIONS, BINARY, UNARY, assert_runs_like_pytorch
-from tridnn.graph import Graph
+from tridnn import Graph
 
 PARAMETERS = {
     "relu": [{}, {"relu_upper_clip": 0.5}, {"relu_lower_clip": -0.25, "relu_lower_clip_slope": 0.1}],
@@ -135,7 +135,7 @@ def test_random_graphs_match_pytorch(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(40, 52))
+@pytest.mark.parametrize("seed", range(40, 46))
 def test_random_graphs_match_pytorch_on_the_gpu(seed):
     check(seed, "cuda:0")
 

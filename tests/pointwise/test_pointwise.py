@@ -14,8 +14,6 @@ from tridnn.core.tensors import DTYPES, TensorSpec
 from tridnn.primitives.pointwise.problem import ARITHMETIC, PointwiseProblem
 from tridnn.tuning.verification import verify
 
-PointwiseProblem.solvers()
-
 LAYOUTS = [
     "forward fp16 add a=2x24x5x7:last b=24x1x1",
     "forward bf16 mul a=2x24x7x7 b=1x24x1x1:fp32",
@@ -64,7 +62,8 @@ def test_activations_and_gradients_match_pytorch(activation, dtype, tolerance, d
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_keep_nan_and_reach_their_limits(activation, device):
-    x = torch.tensor([math.nan, 3e38, -3e38, 1e20, -1e20], device=device)
+    x = sweep(torch.float32, device)
+    x[:5] = torch.tensor([math.nan, 3e38, -3e38, 1e20, -1e20])
     expected = ACTIVATIONS[activation](x.double()).float()
     torch.testing.assert_close(run(activation, x), expected, equal_nan=True)
 

@@ -5,7 +5,7 @@ import json
 import torch
 from torch.nn import functional
 
-from tridnn.graph import Graph
+from tridnn import Graph
 from tridnn.tuning.redzones import RedzoneAllocator
 
 DTYPES = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}

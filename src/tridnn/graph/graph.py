@@ -17,9 +17,10 @@ from tridnn.core.errors import InvalidArgumentError, NoSolverError
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import TensorSpec, dense_strides
 from tridnn.graph import hipdnn
+from tridnn.graph.blame import blamed_on
 from tridnn.graph.explanation import Explanation, choose_step, explain_step
 from tridnn.graph.fusion import fuse
-from tridnn.graph.nodes import OPERATIONS, ConvolutionNode, Node, PointwiseNode, blamed_on, node_label, with_groups
+from tridnn.graph.nodes import OPERATIONS, ConvolutionNode, Node, PointwiseNode, node_label, with_groups
 from tridnn.graph.places import Place, device_of, obstacle, resolve_place
 from tridnn.graph.plan import AbsentTargetPlan, GraphPlan
 from tridnn.graph.tensors import GraphTensor

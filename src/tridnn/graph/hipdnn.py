@@ -10,7 +10,8 @@ import msgspec
 import torch
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.graph.nodes import PARAMETERS, ConvolutionNode, Node, PointwiseNode, blamed_on, node_label
+from tridnn.graph.blame import blamed_on
+from tridnn.graph.nodes import PARAMETERS, ConvolutionNode, Node, PointwiseNode, node_label
 from tridnn.graph.tensors import GraphTensor
 from tridnn.graph.validation import MAX_NODES
 from tridnn.primitives.conv.geometry import Geometry

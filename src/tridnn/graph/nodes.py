@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,14 +35,6 @@ OPERATIONS: Mapping[str, tuple[str, Mapping[str, str]]] = {
 }
 PARAMETERS = [key for _, keys in _ACTIVATIONS.values() for key in keys]
 MAX_STEP = 2**31 - 1  # of a stride, a dilation or padding
-
-
-@contextmanager
-def blamed_on(culprit: object) -> Iterator[None]:
-    try:
-        yield
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{culprit}: {error}") from None
 
 
 def node_label(name: str, position: int) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.tensors import DTYPE_NAMES, TensorSpec
+from tridnn.core.tensors import DTYPE_NAMES, MAX_ELEMENTS, TensorSpec
+from tridnn.graph.blame import blamed_on
 
 MAX_RANK = 8
-MAX_ELEMENTS = 2**48
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class GraphTensor:
     other_keys: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # of its JSON
 
     def __post_init__(self) -> None:
-        if fault := self._fault():
-            raise InvalidArgumentError(f"{self}: {fault}")
+        with blamed_on(self):
+            if fault := self._fault():
+                raise InvalidArgumentError(fault)
 
     def _fault(self) -> str | None:
         if not all(type(number) is int for number in (self.uid, *self.dims, *self.strides)):
@@ -44,8 +45,8 @@ class GraphTensor:
             return f"it has {len(self.dims)} dims and {len(self.strides)} strides"
         if min(self.dims) < 1 or min(self.strides) < 0:
             return f"its dims {self.dims} must be positive, and its strides {self.strides} not negative"
-        if max(self.spec.numel, self.spec.span, *self.strides) > MAX_ELEMENTS:
-            return f"it spans more than {MAX_ELEMENTS} elements"
+        if max(self.spec.span, *self.strides) > MAX_ELEMENTS:
+            return f"its strides {self.strides} reach past {MAX_ELEMENTS} elements"
         if self.value is not None and (self.virtual or self.spec.numel > 1 or not math.isfinite(self.value)):
             return "a scalar must have one element, a finite value, and not be virtual"
         return None

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import TensorSpec
-from tridnn.graph.nodes import Node, blamed_on
+from tridnn.graph.blame import blamed_on
+from tridnn.graph.nodes import Node
 from tridnn.graph.tensors import GraphTensor
 
 MAX_NODES = 4096
