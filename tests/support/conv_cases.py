@@ -10,6 +10,7 @@ DIRECTIONS = ("forward", "backward_data", "backward_weights", "backward_bias")
 LAYERS = {
     "plain": "bf16 x=2x64x9x7:last w=64x64x3x3:last padding=1",
     "pointwise": "fp16 x=3x136x6x6:last w=72x136x1x1:last bias=72 activation=relu",
+    "pointwise channels first": "bf16 x=3x40x6x6 w=24x40x1x1 bias=24 residual=3x24x6x6",
     "strided": "bf16 x=3x64x10x9:last w=128x64x3x3:last stride=2 padding=1",
     "strided pointwise": "fp16 x=2x64x7x8:last w=64x64x1x1:last stride=2",
     "channels first": "fp16 x=2x40x8x8 w=24x40x3x2 padding=0:1,2:0 scale=24:fp32 bias=24 residual=2x24x7x9",

@@ -50,7 +50,7 @@ class View(TensorSpec):
 class Constant:
     """A compile-time value inside a tuple. A kernel's own `tl.constexpr` parameters need no wrapping."""
 
-    value: Hashable
+    value: Any
 
 
 @dataclass(frozen=True)

@@ -71,10 +71,12 @@ class Tile:
     def warps(self) -> int:
         return 4 if self.teams == 2 else self.rows // 16
 
-    def shape(self, depth: int, itemsize: int, target: Target, transposed: tuple[bool, bool], exit_bytes: int) -> Shape:
-        """With as many stages as fit beside the `exit_bytes` through which each team's results leave."""
-        room = target.shared_memory - _BOOKKEEPING_BYTES - self.teams * exit_bytes
-        stages = min(room // ((self.rows + self.columns) * depth * itemsize), _MAX_STAGES)
+    def stages(self, depth_bytes: int, target: Target, exits_directly: bool = False) -> int:
+        """As many as fit, beside each team's result unless that goes straight from its registers."""
+        room = target.shared_memory - _BOOKKEEPING_BYTES - (0 if exits_directly else self.teams * self.result_bytes)
+        return min(room // ((self.rows + self.columns) * depth_bytes), _MAX_STAGES)
+
+    def shape(self, depth: int, stages: int, transposed: tuple[bool, bool]) -> Shape:
         return Shape(*map(Constant, (self.rows, self.columns, depth, stages, self.teams, *transposed)))
 
 

@@ -60,5 +60,16 @@ def unravel(flat: tl.tensor, sizes: tl.tuple) -> Any:
 
 
 @triton.jit
+def successor(index: tl.tuple, sizes: tl.tuple) -> Any:
+    """The next coordinates in a row-major grid, with none of `unravel`'s divisions."""
+    carry, following = 1, ()  # type: Any, Any
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        wraps = index[dim] + carry == sizes[dim]
+        following = (tl.where(wraps, 0, index[dim] + carry),) + following
+        carry = wraps.to(tl.int32)
+    return (index[0] + carry,) + following
+
+
+@triton.jit
 def cdiv(dividend: tl.tensor, divisor: tl.tensor) -> Any:
     return (dividend + (divisor - 1)) // divisor

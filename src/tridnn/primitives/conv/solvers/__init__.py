@@ -7,14 +7,22 @@ from tridnn.primitives.conv.solvers.bias import SumBias
 from tridnn.primitives.conv.solvers.depthwise import Depthwise, DepthwiseWeights
 from tridnn.primitives.conv.solvers.gather import Gather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
+from tridnn.primitives.conv.solvers.pointwise import Pointwise, PointwiseWeights
 from tridnn.primitives.conv.solvers.tma import Tma
 from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
-_CORRELATIONS: Sequence[Solver] = (Depthwise(), Tma(), Gather())
+_CORRELATIONS: Sequence[Solver] = (Depthwise(), Pointwise(), Tma(), Gather())
 
 SOLVERS: Mapping[str, Sequence[Solver]] = {
     "forward": _CORRELATIONS,
     "backward_data": _CORRELATIONS,
-    "backward_weights": (DepthwiseWeights(), TmaWeights(), SplitWeights(), AtomicWeights(), GatherWeights()),
+    "backward_weights": (
+        DepthwiseWeights(),
+        PointwiseWeights(),
+        TmaWeights(),
+        SplitWeights(),
+        AtomicWeights(),
+        GatherWeights(),
+    ),
     "backward_bias": (SumBias(),),
 }

@@ -12,6 +12,7 @@ from tridnn.primitives.conv.solvers.forms import Axis
 
 MAX_EXTENT = 256  # of a box along one dimension, counting the elements that it steps over
 MAX_STEP = 8
+_SCATTER_COST = 0.005  # per doubling of the samples in a box
 
 
 class Line(NamedTuple):
@@ -54,14 +55,11 @@ def cut(lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width:
     def cost(choice: Boxes) -> tuple[float, list[int]]:
         per_box = box_cost * max(best_width / choice.extents[-1], 1)
         # A box of many samples shares less of its memory with the next tap.
-        scatter = 1 + SCATTER_COST * math.log2(choice.extents[0])
+        scatter = 1 + _SCATTER_COST * math.log2(choice.extents[0])
         return (choice.visits + per_box * math.prod(choice.counts)) * scatter, [-e for e in reversed(choice.extents)]
 
     spaces = (space for space in itertools.product(*visits[1:]) if math.prod(space) <= volume)
     return min((boxes((volume // math.prod(space), *space)) for space in spaces), key=cost)
-
-
-SCATTER_COST = 0.005
 
 
 def _visits(line: Line, extent: int) -> int:

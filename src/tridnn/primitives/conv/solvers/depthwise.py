@@ -13,7 +13,7 @@ from tridnn.core.tensors import accumulator_dtype
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.depthwise_kernels import Shape, depthwise_correlation, depthwise_filter_gradient
-from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation, FilterGradient
+from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation, FilterGradient, is_channels_last
 from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.primitives.conv.solvers.staging import Staging
 from tridnn.primitives.conv.solvers.strips import Strip, plan_strip
@@ -46,21 +46,17 @@ def _refusal(problem: ConvProblem) -> str | None:
     return None
 
 
-def _is_channels_last(problem: ConvProblem) -> bool:
-    return problem.x.channels_last and problem.x.shape[1] > 1
-
-
 def _strip_lengths(problem: ConvProblem, axis: Axis, size: int, multiple: int) -> list[int]:
     """The one that wastes least on overhang and on reads comes first. A sequence's length must not decide it."""
     if len(problem.geometry.stride) == 1:
-        lengths = [8, 4] if _is_channels_last(problem) or axis.taps > 32 else [8, 16]
+        lengths = [16, 8] if 8 < axis.taps <= 32 and not is_channels_last(problem.x) else [8, 4]
         return list(dict.fromkeys(round_up(length, multiple) for length in lengths))
 
     def cost(length: int) -> float:
-        vector = 1 if _is_channels_last(problem) else math.gcd(length, size, 8)
-        return cdiv(size, length) * (length + axis.taps / 2) * (1 + 1 / vector)
+        vector = 1 if is_channels_last(problem.x) else math.gcd(length, size, 8)
+        return cdiv(size, length) * (length + axis.taps / 2 + 1) * (1 + 1 / vector)
 
-    options = (8, 7, 4) if _is_channels_last(problem) else (8, 7, 4, 14, 16)
+    options = (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, 14, 16)
     fitting = (round_up(length, multiple) for length in options if length * axis.taps <= 256)
     return sorted(dict.fromkeys(fitting), key=cost)[:2]
 
@@ -81,7 +77,7 @@ class _Tiling:
     ) -> _Tiling:
         outputs, groups, inputs = filters.shape[:3]
         channels = groups * outputs
-        if _is_channels_last(problem):
+        if is_channels_last(problem.x):
             even = [lanes for lanes in (64, 32, 16) if round_up(channels, lanes) <= 1.1 * channels]
             lanes, vectors = max(even[0] if even else power_of_two(channels, 2, 16), config.channels), [1, 1]
         else:
@@ -121,10 +117,10 @@ class Depthwise:
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
         form = Correlation.of(problem, target)
         lengths = _strip_lengths(problem, form.axes[2], form.result.shape[5], form.phases[2])
-        return [Config(length, n) for length in lengths for n in ((4, 8) if _is_channels_last(problem) else (1,))]
+        return [Config(length, n) for length in lengths for n in ((4, 8) if is_channels_last(problem.x) else (1,))]
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        form, stage, channels_last = Correlation.of(problem, target), Staging(target), _is_channels_last(problem)
+        form, stage, channels_last = Correlation.of(problem, target), Staging(target), is_channels_last(problem.x)
         source, weights, result, wide = (
             stage.side_by_side(form.source, channels_last),
             form.weights,
@@ -167,20 +163,22 @@ class DepthwiseWeights:
         return _refusal(problem)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        form, channels_last = FilterGradient.of(problem, target), _is_channels_last(problem)
+        form, channels_last = FilterGradient.of(problem, target), is_channels_last(problem.x)
         sums = _tap_rows(form) * form.axes[2].taps
         members, choices = 1 if channels_last else _WARP, []
         for length in _strip_lengths(problem, form.axes[2], form.feature.shape[5], 1):
             for channels in ((4, 2) if sums <= 16 else (2,)) if channels_last else (1,):
                 threads_per_team = members * form.result.numel // (sums * channels)
                 most = math.prod(_strips(form, length)) // (4 * members)
-                for threads in (512 * target.multiprocessors, 1024 * target.multiprocessors):
+                for threads in (1024 * target.multiprocessors, 512 * target.multiprocessors)[
+                    :: 1 if 3 < sums < _SMALL_FILTER else -1
+                ]:
                     teams = max(min(threads // max(threads_per_team, 1), most), 1)
                     choices.append(Config(length, channels, teams * members))
         return list(dict.fromkeys(choices))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        form, stage, channels_last = FilterGradient.of(problem, target), Staging(target), _is_channels_last(problem)
+        form, stage, channels_last = FilterGradient.of(problem, target), Staging(target), is_channels_last(problem.x)
         image, feature = (stage.side_by_side(view, channels_last) for view in (form.image, form.feature))
         tiling = _Tiling.of(problem, target, config, form.result, form.axes[2], False, image, feature)
         parts = parts_of(form.result, config.split, problem.dtype)

@@ -17,6 +17,7 @@ from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
+from tridnn.core.tensors import TensorSpec
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.tiles.indexing import needs_wide_indices
 
@@ -130,6 +131,11 @@ class FilterGradient:
         return needs_wide_indices(views, *_coordinate_bounds(self.axes, self.image, self.feature))
 
 
+def is_channels_last(image: TensorSpec) -> bool:
+    """A single channel fits either format, and must not seem to change it when it is copied."""
+    return image.channels_last and image.shape[1] > 1
+
+
 def grouped(problem: ConvProblem, operand: str) -> View:
     view = problem.view(operand)
     return view.unsqueeze(2, 5 - len(view.shape)).unflatten(1, problem.geometry.groups)
@@ -145,8 +151,14 @@ def _filter(problem: ConvProblem, operand: str) -> View:
 
 def _axes(problem: ConvProblem) -> tuple[Axis, ...]:
     geometry = problem.geometry
+    image = problem.y if geometry.transposed else problem.x
     given = zip(problem.w.shape[2:], geometry.stride, geometry.dilation, geometry.pad_before, strict=True)
-    axes = tuple(Axis(taps, stride, dilation if taps > 1 else 1, pad) for taps, stride, dilation, pad in given)
+    padded = map(sum, zip(image.shape[2:], geometry.pad_before, geometry.pad_after, strict=True))
+    # A stride past the padded image is never taken, and would only add phases that own no position.
+    axes = tuple(
+        Axis(taps, min(stride, max(size, 1)), dilation if taps > 1 else 1, pad)
+        for (taps, stride, dilation, pad), size in zip(given, padded, strict=True)
+    )
     return (Axis(),) * (3 - len(axes)) + axes
 
 

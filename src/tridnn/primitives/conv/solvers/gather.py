@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -15,14 +15,15 @@ import triton.language as tl
 
 from tridnn.core.integers import cdiv, power_of_two
 from tridnn.core.limits import chunked
-from tridnn.core.schedule import Constant, Launch, Schedule
+from tridnn.core.schedule import Constant, Launch, Schedule, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
-from tridnn.primitives.conv.solvers.forms import Correlation
+from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
+from tridnn.primitives.conv.solvers.forms import Axis, Correlation
 from tridnn.tiles import indexing
 from tridnn.tiles.epilogue import DeviceEpilogue, apply_epilogue, device_epilogue, load_residual
-from tridnn.tiles.indexing import Strided, address, strided, unravel
+from tridnn.tiles.indexing import Strided, address, strided, unravel, vector_length
 from tridnn.tiles.sums import accumulator_type, multiply_add
 
 THIN_CHANNELS = 32  # with fewer, one step of the sum spans several taps
@@ -106,6 +107,15 @@ def tile_order(target: Target, dtype: torch.dtype, tile: Tile) -> Hashable:
     return None if target.is_hopper and dtype.itemsize == 2 else (tile.rows, tile.columns, tile.depth, tile.warps)
 
 
+def as_rows(axes: tuple[Axis, ...], images: list[View]) -> tuple[int, list[View]]:
+    """Under a 1x1 filter, each channel of a channels-first image is one row. Also how many pixels make a vector."""
+    if any(axis != Axis() for axis in axes) or len({image.shape[3:] for image in images}) > 1:
+        return 1, images
+    rows = merge_into_last_axis(images, dims=(4, 3))
+    vector = math.gcd(rows[0].shape[5], vector_length(rows[0]))
+    return (vector, rows) if vector >= 4 and rows[0].strides[5] == 1 else (1, images)
+
+
 class Gather:
     name = "gather"
     version = 1
@@ -129,15 +139,19 @@ class Gather:
 
     def schedule(self, problem: ConvProblem, target: Target, config: Tile) -> Schedule:
         form = Correlation.of(problem, target)
+        residual = [form.epilogue["residual"]] if "residual" in form.epilogue else []
+        vector, (source, result, *residual) = as_rows(form.axes, [form.source, form.result, *residual])
+        epilogue = {**form.epilogue, **dict(zip(["residual"], residual, strict=False))}
+        form = replace(form, source=source, result=result, epilogue=epilogue)
         filters, _, channels = form.weights.shape[:3]
-        wide, tiles = form.wide, _tiles(form, config)
+        wide, tiles, run = form.wide, _tiles(form, config), vector if vector > 1 else None
         arguments = {
-            "source": strided(form.source, wide),
+            "source": strided(form.source, wide, run),
             "weights": strided(form.weights, wide),
-            "result": strided(form.result, wide),
+            "result": strided(form.result, wide, run),
             "epilogue": device_epilogue(form.epilogue, form.activation, wide),
-            "walks": walk.walks(form.axes, form.source, form.result, form.backwards, wide),
-            "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide),
+            "walks": walk.walks(form.axes, form.source, form.result, form.backwards, wide, vector=vector),
+            "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide, vector),
             "tiles": (tiles[0], *map(Constant, tiles[1:])),
             "C": channels,
             "K": filters,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
@@ -18,7 +18,7 @@ from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import clear
 from tridnn.primitives.conv.solvers.forms import FilterGradient
-from tridnn.primitives.conv.solvers.gather import Tile, largest_tile, tile_order
+from tridnn.primitives.conv.solvers.gather import Tile, as_rows, largest_tile, tile_order
 from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.tiles.indexing import Strided, address, needs_wide_indices, strided, unravel
 from tridnn.tiles.sums import LONGEST_RUN, accumulator_type, multiply_add
@@ -213,17 +213,19 @@ def _launches(
     result: View,
     atomic: bool = False,
 ) -> list[Launch]:
+    vector, (image, feature) = as_rows(form.axes, [form.image, form.feature])
+    form, run = replace(form, image=image, feature=feature), vector if vector > 1 else None
     tile, tiles = config.tile, _tiles(form, config.tile)
     share = round_up(cdiv(form.pixels, config.split), _SHARE_MULTIPLE)
     wide = form.wide or needs_wide_indices([result], share * config.split)
     filters, _, channels = form.result.shape[:3]
     shape = (channels, filters, tile.rows, tile.columns, tile.depth, form.padding_mode, form.tf32)
     arguments = {
-        "image": strided(form.image, wide),
-        "feature": strided(form.feature, wide),
+        "image": strided(form.image, wide, run),
+        "feature": strided(form.feature, wide, run),
         "result": strided(result, wide),
-        "walks": walk.walks(form.axes, form.image, form.feature, False, wide),
-        "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide),
+        "walks": walk.walks(form.axes, form.image, form.feature, False, wide, vector=vector),
+        "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide, vector),
         "share": Integer(share, _SHARE_MULTIPLE, wide),
         "tiles": (config.split, *map(Constant, tiles)),
         "SHAPE": Shape(*map(Constant, shape)),

@@ -41,7 +41,7 @@ def sum_parts(
     first = address(parts, (0, n, g, c, d, h, w))[None, :]
     await_predecessor(EARLY_START)
     totals = tl.zeros((PARTS, ELEMENTS), parts.base.dtype.element_ty)
-    for start in range(0, part_count, PARTS):
+    for start in tl.range(0, part_count, PARTS, loop_unroll_factor=4 if PARTS > 4 else 1):
         part = start + tl.arange(0, PARTS)[:, None]
         totals += tl.load(first + part * parts.strides[0], (part < part_count) & is_element[None, :], 0.0)
     residual = load_residual(epilogue, index, is_element)
@@ -65,7 +65,7 @@ def second_pass(
     """Its order follows from the number of parts alone."""
     epilogue, count = epilogue or {}, parts.shape[0]
     wide, early_start = needs_wide_indices([parts, result, *epilogue.values()]), can_start_early(target)
-    at_once, elements = (4, 512) if count <= _FEW_PARTS else (32, 128)
+    at_once, elements = (4, 512) if count <= _FEW_PARTS else (64, 32)
     *outer, channels = (result.shape[dim] for dim in _CHANNELS_LAST)
     arguments: dict[str, Hashable] = {
         "parts": strided(parts, wide),

@@ -29,7 +29,7 @@ _MAX_BLOCK_STRIDE = 4
 
 
 class Placement(NamedTuple):
-    """Along one axis, new tap t and place p in a block take the old tap `(t * per_tap + p * per_place + shift) / dilation`."""
+    """New tap t and place p in a block take the old tap `(t * per_tap + p * per_place + shift) / dilation`."""
 
     per_tap: Any
     per_place: Any

@@ -122,7 +122,7 @@ class Staging:
         return fold(self.copied(view, scratch, axis.pad))
 
     def side_by_side(self, view: View, channels_last: bool) -> View:
-        """With its channels contiguous, or else its last axis, so that neighbouring threads read neighbouring memory."""
+        """With its channels contiguous, or else its last axis: what neighbouring threads read."""
         dim = (1 if view.shape[2] == 1 else 2) if channels_last else 5
         if view.strides[dim] == 1 or view.shape[dim] == 1:
             return view

@@ -12,7 +12,7 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.conv.solvers import rewrites, staging, walk
+from tridnn.primitives.conv.solvers import costs, rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
 from tridnn.primitives.conv.solvers.copies import copy, merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import SPACE, Correlation
@@ -24,6 +24,7 @@ from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import NARROW_LIMIT, hinted, needs_wide_indices, strided, vector_length
 
 ROW_BYTES = 128  # the widest row that one TMA copy fetches
+_MAX_CONFIGS = 6
 _SHARE_MULTIPLE = 64  # channels
 _MAX_RESULT_BYTES = 64 * 1024  # of one tile, which leaves through shared memory
 
@@ -44,7 +45,7 @@ def common_refusal(problem: ConvProblem, target: Target) -> str | None:
         return "groups of one channel would leave its tiles all but empty"
     spans = zip(problem.x.shape[2:], problem.y.shape[2:], geometry.pad_before, geometry.pad_after, strict=True)
     longest = max(*problem.x.shape[:2], problem.y.shape[1], *map(sum, spans), max(geometry.stride) ** 2)
-    if longest > NARROW_LIMIT // 2 or max(problem.x.numel, problem.y.numel, problem.w.numel) > 2**36:
+    if longest > NARROW_LIMIT // 2 or max(problem.x.numel, problem.y.numel, problem.w.numel) > 2**40:
         return "TMA's coordinates have 32 bits"
     return None
 
@@ -52,12 +53,9 @@ def common_refusal(problem: ConvProblem, target: Target) -> str | None:
 def strip_width(view: View) -> int:
     """How many channels one fetch takes."""
     channels, widest = view.shape[2], ROW_BYTES // view.dtype.itemsize
-    if round_up(channels, widest) <= HALF * round_up(channels, widest // 2):
+    if round_up(channels, widest) <= 1.2 * round_up(channels, widest // 2):
         return widest
     return power_of_two(channels, widest // 4, widest // 2)
-
-
-HALF = 1.2
 
 
 def last_tile_start(filters: int, tile: int) -> int:
@@ -103,7 +101,9 @@ class Tma:
             if (split := _even_split(channels, most)) > 1:
                 choices.append(replace(choice, split=split))
         choices = [choice for choice in choices if _tile(staged, choice).result_bytes <= _MAX_RESULT_BYTES]
-        return sorted(choices, key=lambda choice: _microseconds(staged, choice, target))
+        choices.sort(key=lambda choice: costs.microseconds(work(staged, choice, target), target))
+        best = next(choice for choice in choices if _is_usual(staged, choice))
+        return list(dict.fromkeys([best, *choices]))[:_MAX_CONFIGS]
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         staged = _stage(problem, target)
@@ -130,8 +130,9 @@ def _stage(problem: ConvProblem, target: Target) -> _Staged:
     transposed = can_transpose and staging.is_fetchable_filter(form.weights.permute(2, 1, 0, *SPACE))
     weights = form.weights if transposed else stage.filter(form.weights)
     source, result, after = stage.image(form.source), form.result, []
-    if form.phases[2] > 1 and result.strides[5] == 1 and result.shape[2] >= 8:
-        # One phase of a channels-first result is scattered single elements: a transposition afterwards is quicker.
+    steps = math.prod(form.weights.shape[2:]) / (math.prod(form.phases) * depth)
+    if form.phases[2] > 1 and result.strides[5] == 1 and steps < 4 * form.phases[2]:
+        # A phase of a channels-first result is scattered elements. Only a long sum hides that better than a copy.
         result = stage.channels_last(result.shape, result.dtype)
         after = copy(result, form.result, target)
 
@@ -166,7 +167,8 @@ def _boxes(staged: _Staged, config: Config) -> Boxes:
         for count, axis, size in zip(positions, form.axes, form.source.shape[3:], strict=True)
     ]
     store_cost = math.prod(form.phases) / cdiv(form.source.shape[2], staged.depth)
-    return cut((Line(samples), *lines), config.pixels, store_cost, 16 if form.result.strides[5] == 1 else 1)
+    best_width = ROW_BYTES // form.result.dtype.itemsize if form.result.strides[5] == 1 else 1
+    return cut((Line(samples), *lines), config.pixels, store_cost, best_width)
 
 
 def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
@@ -174,19 +176,39 @@ def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
     return config.split, *_boxes(staged, config).counts, *staged.form.phases, groups, cdiv(filters, config.filters)
 
 
-def _microseconds(staged: _Staged, config: Config, target: Target) -> float:
-    form, boxes, tiles = staged.form, _boxes(staged, config), math.prod(_tiles(staged, config))
+def _stores_channels(result: View) -> bool:
+    return result.strides[2] == 1 and result.shape[2] % vector_length(result) == 0
+
+
+def _is_usual(staged: _Staged, config: Config) -> bool:
+    """The heuristic keeps to a few tiles per layer, so that a run of new sizes soon stops compiling."""
+    tile, result = (config.filters, config.pixels), staged.form.result
+    if config.split > 1:
+        return tile == (64, 64)
+    if _stores_channels(result):
+        return tile != (64, 64) or not staged.before
+    return tile in ((64, 128), (128, 128)) or (tile == (128, 256) and not staged.is_sequence)
+
+
+def work(staged: _Staged, config: Config, target: Target) -> costs.Work:
+    form, boxes, tile = staged.form, _boxes(staged, config), _tile(staged, config)
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(form.phases))
-    steps = taps * cdiv(cdiv(form.source.shape[2], staged.depth), config.split)
-    row = staged.depth * form.source.dtype.itemsize / ROW_BYTES
-    step = max(config.filters * config.pixels * row / 46e3, (config.filters + config.pixels) / 700, 0.12)
-    store = config.filters * config.pixels / 16e3
-    per_tile = 0.3 + (max(steps * step, store) if _tile(staged, config).teams == 2 else steps * step + store)
-    second = 2 + config.split * form.result.numel / 400e3 if config.split > 1 else 0
-    return cdiv(tiles, target.multiprocessors) * per_tile + store + second
+    rows = config.pixels + power_of_two(form.weights.shape[0], 16, config.filters)
+    depth_bytes = staged.depth * form.source.dtype.itemsize
+    return costs.Work(
+        tile,
+        tiles=math.prod(_tiles(staged, config)),
+        steps=taps * cdiv(cdiv(form.source.shape[2], staged.depth), config.split),
+        depth_bytes=depth_bytes,
+        rows_fetched=rows if form.source.shape[2] % staged.depth == 0 else rows * 3 // 2,  # zero fill is slow
+        stages=tile.stages(depth_bytes, target),
+        least_traffic=form.source.nbytes + form.weights.nbytes + form.result.nbytes,
+        part_bytes=4 * config.split * form.result.numel if config.split > 1 else 0,
+        scattered=config.split == 1 and not _stores_channels(form.result),
+    )
 
 
-def _store(staged: _Staged, result: View, boxes: Boxes) -> Store:
+def _store(staged: _Staged, config: Config, result: View, boxes: Boxes) -> Store:
     """How threads share a tile of `result`, which is [parts, N, G, K, D, H, W]."""
     form, channels, widest = staged.form, result.shape[3], vector_length(result)
     is_blocked = form.block != (1, 1, 1)
@@ -197,7 +219,9 @@ def _store(staged: _Staged, result: View, boxes: Boxes) -> Store:
         vector = 1
     else:
         vector = math.gcd(result.shape[6], boxes.extents[3], widest)
-        if vector < (widest if staged.is_sequence else 4):  # each width of vector is another binary
+        # Each width of vector is another binary, so a sequence has two, and only on its widest tile.
+        is_widest = config.filters >= min(form.weights.shape[0], 128)
+        if vector < 4 or (staged.is_sequence and (vector < widest or not is_widest)):
             vector = 1
     return Store(*map(Constant, (along_pixels, vector, *form.block, channels if is_blocked else 0)))
 
@@ -226,7 +250,10 @@ def _launch(staged: _Staged, config: Config, target: Target, output: Correlation
         weights_map = staging.filter_map(form.weights.permute(2, 1, 0, *SPACE), depth, fetched)
     else:
         weights_map = staging.filter_map(form.weights, fetched, depth, form.tf32)
-    store, wide = _store(staged, output.result, boxes), needs_wide_indices([output.result, *output.epilogue.values()])
+    store, wide = (
+        _store(staged, config, output.result, boxes),
+        needs_wide_indices([output.result, *output.epilogue.values()]),
+    )
     vector = store.VECTOR.value
     filter_vector = 1 if store.ALONG_PIXELS.value else vector
     _, *box_counts, phases_d, phases_h, phases_w, groups, filter_tiles = tiles
@@ -249,7 +276,9 @@ def _launch(staged: _Staged, config: Config, target: Target, output: Correlation
         RUN=Constant(vector // filter_vector),
     )
     tile = _tile(staged, config)
-    shape = tile.shape(depth, form.source.dtype.itemsize, target, (staged.weights_transposed, True), tile.result_bytes)
+    shape = tile.shape(
+        depth, tile.stages(depth * form.source.dtype.itemsize, target), (staged.weights_transposed, True)
+    )
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = _programs(math.prod(tiles), math.prod(form.phases), target)
     return Launch(tma_correlation, (programs,), arguments, tile.warps, early_start=True)

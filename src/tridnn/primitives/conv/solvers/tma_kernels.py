@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from tridnn.primitives.conv.solvers import walk
 from tridnn.tiles.epilogue import apply_epilogue, load_residual
 from tridnn.tiles.hopper import Ring, Shape, claim, load_box, multiply, store_box
-from tridnn.tiles.indexing import address, cdiv, unravel
+from tridnn.tiles.indexing import address, cdiv, successor, unravel
 
 
 class Store(NamedTuple):
@@ -208,9 +208,11 @@ def _fetch_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape
         strips = strips + (((t, r, s), g * job.image_channels + block * WIDTH),)
     windows = walk.windows(job.walks, (0, 0, 0))
     k = g * job.feature_channels + gl.minimum(filter_tile * shape.ROWS, job.last_filter)
-    for box in range(_count_filter_gradient(job, tile, shape)):
-        n, d, h, w = unravel(part * job.share + box, job.boxes)
-        n, corner = n << job.box_bits[0], (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
+    box = unravel(part * job.share, job.boxes)
+    for _ in range(_count_filter_gradient(job, tile, shape)):
+        n = box[0] << job.box_bits[0]
+        corner = (box[1] << job.box_bits[1], box[2] << job.box_bits[2], box[3] << job.box_bits[3])
+        box = successor(box, job.boxes)
         stage = claim(ring, step, shape, job.feature_map.block_type.nbytes + STRIPS * job.image_map.block_type.nbytes)
         load_box(job.feature_map, (n,) + corner + (k,), ring.left, stage, ring.full)
         for strip in gl.static_range(STRIPS):

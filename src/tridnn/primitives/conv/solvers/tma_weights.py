@@ -12,7 +12,7 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.conv.solvers import rewrites, staging, walk
+from tridnn.primitives.conv.solvers import costs, rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import Axis, FilterGradient
@@ -76,8 +76,10 @@ class TmaWeights:
             tiles, boxes = math.prod(_tiles(staged, config)[1:]), math.prod(_boxes(staged, config).counts)
             splits = {max(min(waves * target.multiprocessors // tiles, boxes // 2), 1) for waves in (0, 1, 2, 3, 4)}
             even = (replace(config, split=cdiv(boxes, cdiv(boxes, split))) for split in sorted(splits))
-            choices += sorted(even, key=lambda choice: _microseconds(staged, choice, target))[:2]
-        return sorted(dict.fromkeys(choices), key=lambda choice: _microseconds(staged, choice, target))
+            choices += sorted(even, key=lambda choice: costs.microseconds(work(staged, choice, target), target))[:2]
+        return sorted(
+            dict.fromkeys(choices), key=lambda choice: costs.microseconds(work(staged, choice, target), target)
+        )
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         staged = _stage(problem, target)
@@ -85,7 +87,7 @@ class TmaWeights:
         order = (self.name, _boxes(staged, config).extents, split)
         if split == 1 and (matrices := _as_matrices(staged)):
             return Schedule([*staged.launches, _launch(staged, config, target, matrices)], order, staged.scratch)
-        groups, filters, columns = staged.matrices
+        groups, _, columns = staged.matrices
         # A merged group's members lie along its diagonal. With this gap after it, the next group's continue that line.
         member = result.shape[0] * columns + (result.shape[2] if staged.members > 1 else 0)
         group = staged.members * member
@@ -148,15 +150,21 @@ def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
     return split, groups, cdiv(filters, config.filters), cdiv(columns, config.columns)
 
 
-def _microseconds(staged: _Staged, config: Config, target: Target) -> float:
-    tiles = _tiles(staged, config)
-    steps = cdiv(math.prod(_boxes(staged, config).counts), tiles[0]) * config.pixels / 64
-    step = max(config.filters * config.columns / 46e3, (config.filters + config.columns) / 600, 0.12)
-    store = config.filters * config.columns / (16e3 if tiles[0] == 1 else 8e3)
-    overlaps = Tile(config.filters, config.columns, 2 if tiles[0] == 1 else 4).teams == 2
-    per_tile = max(steps * step, store) if overlaps else steps * step + store
-    second = 2 + tiles[0] * staged.form.result.numel / 600e3 if tiles[0] > 1 else 0
-    return cdiv(math.prod(tiles), target.multiprocessors) * per_tile + store + second
+def work(staged: _Staged, config: Config, target: Target) -> costs.Work:
+    form, tiles, (groups, filters, columns) = staged.form, _tiles(staged, config), staged.matrices
+    is_direct = tiles[0] == 1 and _as_matrices(staged) is not None
+    tile = Tile(config.filters, config.columns, form.result.dtype.itemsize if is_direct else 4)
+    strips = config.columns // staged.strip + cdiv(min(filters, config.filters), 64)
+    return costs.Work(
+        tile,
+        tiles=math.prod(tiles),
+        steps=cdiv(math.prod(_boxes(staged, config).counts), tiles[0]),
+        depth_bytes=2 * config.pixels,
+        rows_fetched=strips * config.pixels,
+        stages=tile.stages(2 * config.pixels, target, exits_directly=tile.result_itemsize > 2),
+        least_traffic=form.image.nbytes + form.feature.nbytes,
+        part_bytes=0 if is_direct else 4 * tiles[0] * groups * filters * columns,
+    )
 
 
 def _launch(staged: _Staged, config: Config, target: Target, result: View) -> Launch:
@@ -185,7 +193,7 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View) -> La
         WIDTH=Constant(staged.strip),
     )
     tile = Tile(config.filters, config.columns, result.dtype.itemsize)
-    shape = tile.shape(config.pixels, 2, target, (True, False), tile.result_bytes if by_tma else 0)
+    shape = tile.shape(config.pixels, tile.stages(2 * config.pixels, target, exits_directly=not by_tma), (True, False))
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = min(math.prod(tiles), target.multiprocessors)
     return Launch(tma_filter_gradient, (programs,), arguments, tile.warps, early_start=True)

@@ -38,27 +38,43 @@ class Window(NamedTuple):
 
 
 def walks(
-    axes: Sequence[Axis], source: View, result: View, backwards: bool, wide: bool, any_filter: bool = False
+    axes: Sequence[Axis],
+    source: View,
+    result: View,
+    backwards: bool,
+    wide: bool,
+    any_filter: bool = False,
+    vector: int = 1,
 ) -> tuple[Walk, ...]:
-    """With `any_filter`, TAPS and STRIDE are given at run time, so that more layers share a binary."""
+    """With `any_filter`, TAPS and STRIDE are given at run time, so that more layers share a binary.
+
+    `vector` positions of the last axis are read at once, which needs it to have one tap and no padding.
+    """
     loose = Integer if any_filter else Constant
 
-    def walk(axis: Axis, source_size: int, result_size: int) -> Walk:
-        sizes = (Integer(value, wide=wide) for value in (source_size, result_size, axis.pad * (1 if backwards else -1)))
-        if not backwards:
-            constants = (axis.dilation, 1, 1, axis.dilation, 0)
-            return Walk(*sizes, loose(axis.taps), loose(axis.stride), *map(Constant, constants))
+    def walk(axis: Axis, source_size: int, result_size: int, run: int) -> Walk:
         shared = math.gcd(axis.stride, axis.dilation)
-        tap_step, jump = axis.stride // shared, axis.dilation // shared
-        constants = (-jump, axis.stride, tap_step, axis.dilation, pow(jump, -1, tap_step))
-        return Walk(*sizes, loose(axis.taps), Constant(1), *map(Constant, constants))
+        tap_step = axis.stride // shared if backwards else 1
+        return Walk(
+            source_size=Integer(source_size, run, wide),
+            result_size=Integer(result_size, run, wide),
+            shift=Constant(0) if run > 1 else Integer(axis.pad if backwards else -axis.pad, wide=wide),
+            TAPS=loose(axis.taps),
+            STRIDE=Constant(1) if backwards else loose(axis.stride),
+            JUMP=Constant(-axis.dilation // shared if backwards else axis.dilation),
+            PHASES=Constant(axis.stride if backwards else 1),
+            TAP_STEP=Constant(tap_step),
+            DILATION=Constant(axis.dilation),
+            INVERSE=Constant(pow(axis.dilation // shared, -1, tap_step)),
+        )
 
-    return tuple(map(walk, axes, source.shape[3:], result.shape[3:]))
+    return tuple(map(walk, axes, source.shape[3:], result.shape[3:], (1, 1, vector)))
 
 
-def position_counts(positions: Sequence[int], rank: int, wide: bool) -> tuple[Integer | Constant, ...]:
+def position_counts(positions: Sequence[int], rank: int, wide: bool, vector: int = 1) -> tuple[Integer | Constant, ...]:
     """Samples and positions per axis, for `unravel`. Axes that a convolution of this rank lacks cost no division."""
-    return tuple(Constant(1) if 0 < dim <= 3 - rank else Integer(n, wide=wide) for dim, n in enumerate(positions))
+    counts = [Integer(count, run, wide) for count, run in zip(positions, (1, 1, 1, vector), strict=True)]
+    return (counts[0], *[Constant(1)] * (3 - rank), *counts[4 - rank :])
 
 
 @triton.jit
