@@ -2,17 +2,16 @@ import pytest
 import torch
 
 import tridnn
-from tridnn import dropin
 
 
 @pytest.fixture(autouse=True)
 def fresh_start():
     """Each test begins with an empty report, with exact float32, and ends with PyTorch's own operators."""
-    dropin.report(reset=True)
+    tridnn.report(reset=True)
     torch.compiler.reset()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-    dropin.disable()
+    tridnn.disable()
 
 
 @pytest.fixture

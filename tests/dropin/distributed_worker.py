@@ -9,7 +9,6 @@ import torch
 from torch import distributed, nn
 
 import tridnn
-from tridnn import dropin
 
 
 def train(model, batches):
@@ -31,12 +30,12 @@ def main(device, folder):
     batches = torch.randn(3, 4, 4, 5, 5, device=device)
     expected = train(copy.deepcopy(model), batches)
     if rank == 0:  # a rank for each way
-        dropin.enable()
+        tridnn.enable()
     else:
-        model = dropin.convert(model)
+        model = tridnn.convert(model)
     with tridnn.options(strict=True):
         found = train(nn.parallel.DistributedDataParallel(model), batches.chunk(2, dim=1)[rank])
-    calls = sum(row.calls for row in dropin.report().served)
+    calls = sum(row.calls for row in tridnn.report().served)
     torch.save({"found": found, "expected": expected, "calls": calls}, Path(folder) / f"rank{rank}.pt")
     distributed.destroy_process_group()
 

@@ -11,7 +11,6 @@ from torch.nn.utils import parametrizations, parametrize
 
 import tridnn
 from support.models import EVERY_CONVOLUTION, Model, assert_near, calls, sample, served, step
-from tridnn import dropin
 
 pytestmark = pytest.mark.usefixtures("strictly")
 KINDS = ["conv"]
@@ -21,7 +20,7 @@ KINDS = ["conv"]
 def test_parameters_keys_and_mode_are_kept(device, kind):
     model, x = nn.Sequential(Model(kind)).to(device), sample(device)
     expected, parameters, keys = step(model, x), list(model.parameters()), list(model.state_dict())
-    converted = dropin.convert(dropin.convert(model.eval()))
+    converted = tridnn.convert(tridnn.convert(model.eval()))
     assert list(converted.state_dict()) == keys
     assert all(a is b for a, b in zip(converted.parameters(), parameters, strict=True))
     assert not any(module.training for module in converted.modules())
@@ -32,13 +31,13 @@ def test_parameters_keys_and_mode_are_kept(device, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_models_are_left_alone(device, kind):
     model = Model(kind).to(device)
-    dropin.convert(copy.deepcopy(model))
+    tridnn.convert(copy.deepcopy(model))
     model(sample(device))
     assert not calls()
 
 
 def test_a_bare_layer_and_its_name(device):
-    layer = dropin.convert(nn.ConvTranspose1d(4, 6, 3, stride=2, device=device))
+    layer = tridnn.convert(nn.ConvTranspose1d(4, 6, 3, stride=2, device=device))
     assert layer(sample(device), output_size=[12]).shape == (2, 6, 12)
     assert isinstance(layer, nn.ConvTranspose1d)
     assert repr(layer).startswith("tridnn.ConvTranspose1d(4, 6")
@@ -47,7 +46,7 @@ def test_a_bare_layer_and_its_name(device):
 
 def test_only_a_module_can_be_converted():
     with pytest.raises(tridnn.TridnnError, match=r"takes a torch.nn.Module, not a list"):
-        dropin.convert([nn.Conv1d(1, 1, 1)])
+        tridnn.convert([nn.Conv1d(1, 1, 1)])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +54,7 @@ def test_hooks_and_shared_layers_are_kept(device, kind):
     first, second, seen = Model(kind).to(device), Model(kind), []
     second.layer = first.layer
     first.layer.register_forward_hook(lambda *_: seen.append("hook"))
-    first, second = dropin.convert(nn.ModuleList([first, second]))
+    first, second = tridnn.convert(nn.ModuleList([first, second]))
     assert first.layer is second.layer
     second(sample(device))
     assert seen == ["hook"]
@@ -75,12 +74,12 @@ class Causal(nn.Conv1d):
 def test_a_subclass_keeps_its_forward(device, subclass):
     layer, x = subclass(4, 6, 3, device=device), sample(device)
     expected = step(layer, x)
-    assert_near(step(copy.deepcopy(dropin.convert(layer)), x), expected)
+    assert_near(step(copy.deepcopy(tridnn.convert(layer)), x), expected)
     assert served() == EVERY_CONVOLUTION
 
 
 def test_a_lazy_layer_stays_converted(device):
-    layer = dropin.convert(nn.LazyConv1d(6, 3, padding=1, device=device))
+    layer = tridnn.convert(nn.LazyConv1d(6, 3, padding=1, device=device))
     for _ in range(2):
         layer(sample(device))
     assert calls() == 2
@@ -88,7 +87,7 @@ def test_a_lazy_layer_stays_converted(device):
 
 def test_a_parametrization_can_be_removed_afterwards(device):
     original, x = parametrizations.weight_norm(nn.Conv1d(4, 6, 3, padding=1, device=device)), sample(device)
-    layer, expected = dropin.convert(copy.deepcopy(original)), original(x)
+    layer, expected = tridnn.convert(copy.deepcopy(original)), original(x)
     assert not calls()
     assert_near(copy.deepcopy(layer)(x), expected)
     assert_near(parametrize.remove_parametrizations(layer, "weight")(x), expected)
@@ -104,7 +103,7 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_copies_stay_converted_and_stand_alone(device, duplicate, kind):
-    model, x = dropin.convert(Model(kind).to(device)), sample(device)
+    model, x = tridnn.convert(Model(kind).to(device)), sample(device)
     expected, per_step = step(model, x), calls()
     twin = duplicate(model)
     for parameter in model.parameters():
@@ -115,7 +114,7 @@ def test_copies_stay_converted_and_stand_alone(device, duplicate, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_state_dicts_pass_both_ways(device, kind):
-    ours, theirs, x = dropin.convert(Model(kind).to(device)), Model(kind).to(device), sample(device)
+    ours, theirs, x = tridnn.convert(Model(kind).to(device)), Model(kind).to(device), sample(device)
     file = io.BytesIO()
     torch.save(ours.state_dict(), file)
     theirs.load_state_dict(torch.load(io.BytesIO(file.getvalue())))

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import tridnn
 from support.models import EVERY_CONVOLUTION, Model, assert_near, calls, sample, served, step
-from tridnn import dropin
 from tridnn.core.errors import InvalidArgumentError, NoSolverError
+from tridnn.dropin.routes import ROUTES
 from tridnn.planner import ledger
 from tridnn.primitives.conv.problem import ConvProblem
 
@@ -23,33 +23,33 @@ def test_models_built_before_and_after_are_routed_until_disable(device):
     before, x = Model("conv").to(device), sample(device)
     expected = step(before, x)
     with warnings.catch_warnings(action="error"):
-        dropin.enable()
+        tridnn.enable()
     assert_near(step(before, x), expected)
     Model("conv").to(device)(x)
     assert served() == EVERY_CONVOLUTION
     assert calls() == 5
-    dropin.disable()
+    tridnn.disable()
     assert_near(step(before, x), expected)
     assert calls() == 5
 
 
 def test_disable_leaves_the_dispatcher_as_it_was():
     def registrations():
-        return [torch._C._dispatch_dump(f"aten::{route.operator}") for route in dropin.routes.ROUTES]
+        return [torch._C._dispatch_dump(f"aten::{route.operator}") for route in ROUTES]
 
     before = registrations()
-    dropin.enable()
-    dropin.enable()
+    tridnn.enable()
+    tridnn.enable()
     assert registrations() != before
-    dropin.disable()
-    dropin.disable()
+    tridnn.disable()
+    tridnn.disable()
     assert registrations() == before
 
 
 def test_blocks_nest_and_survive_an_exception(device):
     model, x = Model("conv").to(device), sample(device)
-    with pytest.raises(KeyError), dropin.enable():
-        with dropin.enable():
+    with pytest.raises(KeyError), tridnn.enable():
+        with tridnn.enable():
             model(x)
         model(x)
         raise KeyError
@@ -60,11 +60,11 @@ def test_blocks_nest_and_survive_an_exception(device):
 def test_backward_may_come_after_the_switch(device):
     model, x = Model("conv").to(device), sample(device)
     expected = step(model, x)[1][0]
-    with dropin.enable():
+    with tridnn.enable():
         ours = model(x)
     theirs = model(x)
     assert_near(torch.autograd.grad(ours.square().sum(), x)[0], expected)
-    with dropin.enable():
+    with tridnn.enable():
         assert_near(torch.autograd.grad(theirs.square().sum(), x)[0], expected)
 
 
@@ -86,7 +86,7 @@ def test_kinds_of_layer(device, strictly, name, way):
     layer, shape = LAYERS[name]()
     layer, x = layer.to(device), torch.randn(shape, device=device, requires_grad=True)
     expected = step(layer, x)
-    dropin.enable() if way == "enable" else dropin.convert(layer)
+    tridnn.enable() if way == "enable" else tridnn.convert(layer)
     assert_near(step(layer, x), expected)
     assert served() >= EVERY_CONVOLUTION - {"conv backward_bias"}
 
@@ -105,7 +105,7 @@ def test_results_have_pytorchs_strides(device, formats):
         return [each.stride() for each in (y, *torch.autograd.grad(y.sum(), (x, w)))]
 
     expected = results()
-    with dropin.enable():
+    with tridnn.enable():
         assert results() == expected
     assert calls() == 3
 
@@ -113,7 +113,7 @@ def test_results_have_pytorchs_strides(device, formats):
 def test_complex_numbers_are_served_through_their_parts(device, strictly):
     x, w = (torch.randn(shape, device=device, dtype=torch.complex64) for shape in [(2, 4, 5), (6, 4, 3)])
     expected = functional.conv1d(x, w)
-    with dropin.enable():
+    with tridnn.enable():
         assert_near(functional.conv1d(x, w), expected)
     assert served() == {"conv forward"}
 
@@ -122,7 +122,7 @@ def test_complex_numbers_are_served_through_their_parts(device, strictly):
 def test_a_torchscript_trace_is_routed(device):
     model, x = Model("conv").to(device), sample(device)
     traced, expected = torch.jit.trace(model, x), model(x)
-    with dropin.enable():
+    with tridnn.enable():
         assert_near(traced(x), expected)
     assert calls() == 1
 
@@ -130,10 +130,10 @@ def test_a_torchscript_trace_is_routed(device):
 def test_the_cpu_is_left_to_pytorch_and_counted_once():
     model, x = Model("conv"), sample("cpu")
     expected = step(model, x)
-    with dropin.enable():
+    with tridnn.enable():
         assert_close(step(model, x), expected, rtol=0, atol=0)
         tridnn.conv1d(x, model.layer.weight, model.layer.bias, padding=1)
-    report = dropin.report()
+    report = tridnn.report()
     assert not report.served
     assert [(row.layer.split()[1], row.calls) for row in report.fallbacks] == [
         ("forward", 2),
@@ -150,11 +150,11 @@ def test_a_dtype_that_we_lack_is_left_to_pytorch(way):
     layer, x = nn.Conv1d(4, 6, 3, bias=False), torch.randint(9, (2, 4, 5))
     layer.weight = nn.Parameter(torch.randint(9, (6, 4, 3)), requires_grad=False)
     expected = layer(x)
-    dropin.enable() if way == "enable" else dropin.convert(layer)
+    tridnn.enable() if way == "enable" else tridnn.convert(layer)
     assert torch.equal(layer(x), expected)
     with tridnn.options(strict=True), pytest.raises(NoSolverError, match=r"strict forbids: .*int64"):
         layer(x)
-    (row,) = dropin.report().fallbacks
+    (row,) = tridnn.report().fallbacks
     assert "int64 2x4x5 6x4x3" in row.layer
     assert "torch.int64" in row.reason
     assert row.calls == 1
@@ -165,19 +165,19 @@ def test_a_dtype_that_we_lack_is_left_to_pytorch(way):
     [("strict", "strict forbids"), ("deterministic", "use_deterministic_algorithms"), ("batch_invariant", "invariant")],
 )
 def test_options_that_a_fallback_cannot_keep(option, objection):
-    with dropin.enable(), tridnn.options(**{option: True}), pytest.raises(NoSolverError, match=objection):
+    with tridnn.enable(), tridnn.options(**{option: True}), pytest.raises(NoSolverError, match=objection):
         Model("conv")(sample("cpu"))
-    assert not dropin.report().fallbacks
+    assert not tridnn.report().fallbacks
 
 
 def test_pytorchs_own_promise_of_determinism_allows_a_fallback():
     torch.use_deterministic_algorithms(True)
     try:
-        with dropin.enable():
+        with tridnn.enable():
             Model("conv")(sample("cpu"))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert len(dropin.report().fallbacks) == 1
+    assert len(tridnn.report().fallbacks) == 1
 
 
 def outcome(call):
@@ -203,9 +203,9 @@ def test_an_invalid_call_gives_pytorchs_message(device, strictly, name, way):
     layer, x = Model("conv").layer.to(device), sample(device)
     expected = outcome(lambda: INVALID[name](layer, x))
     assert expected[0] is RuntimeError
-    dropin.enable() if way == "enable" else dropin.convert(layer)
+    tridnn.enable() if way == "enable" else tridnn.convert(layer)
     assert outcome(lambda: INVALID[name](layer, x)) == expected
-    assert not dropin.report().fallbacks
+    assert not tridnn.report().fallbacks
 
 
 @pytest.mark.gpu
@@ -214,7 +214,7 @@ def test_an_invalid_call_gives_pytorchs_message(device, strictly, name, way):
 def test_mixed_devices_give_pytorchs_message(model_on, input_on, way):
     model, x = Model("conv").to(model_on), sample(input_on)
     expected = outcome(lambda: model(x))
-    dropin.enable() if way == "enable" else dropin.convert(model)
+    tridnn.enable() if way == "enable" else tridnn.convert(model)
     assert outcome(lambda: model(x)) == expected
 
 
@@ -237,7 +237,7 @@ def test_any_call_ends_as_it_does_in_pytorch(random):
         return torch.convolution(x, w, bias, stride, padding, dilation, transposed, extra, groups)
 
     expected = outcome(call)
-    with dropin.enable():
+    with tridnn.enable():
         found = outcome(call)
     if isinstance(expected, tuple):
         assert found == expected
@@ -248,7 +248,7 @@ def test_any_call_ends_as_it_does_in_pytorch(random):
 @pytest.mark.parametrize("way", ["enable", "convert"])
 def test_our_own_exceptions_are_never_swallowed(device, monkeypatch, way):
     model, x = Model("conv").to(device), sample(device)
-    dropin.enable() if way == "enable" else dropin.convert(model)
+    tridnn.enable() if way == "enable" else tridnn.convert(model)
     with tridnn.options(solver="nonesuch"), pytest.raises(InvalidArgumentError, match="no solver 'nonesuch'"):
         model(x)
     y = model(x)
@@ -262,12 +262,12 @@ def test_our_own_exceptions_are_never_swallowed(device, monkeypatch, way):
             model(x[:1])
         with pytest.raises(fault, match="a fault of ours"):
             y.sum().backward(retain_graph=True)
-    assert not dropin.report().fallbacks
+    assert not tridnn.report().fallbacks
 
 
 def test_options_reach_the_backward_pass(device):
     model, x = Model("conv").to(device), sample(device)
-    with dropin.enable():
+    with tridnn.enable():
         loss = model(x).sum()
         with tridnn.options(solver="nonesuch"), pytest.raises(InvalidArgumentError, match="nonesuch"):
             loss.backward()
@@ -276,12 +276,12 @@ def test_options_reach_the_backward_pass(device):
 @pytest.mark.interpreter
 def test_the_report_as_text():
     model, x = Model("conv"), sample("cpu")
-    assert str(dropin.report()) == "tridnn: 0 calls on its kernels, 0 fallbacks to PyTorch"
-    with dropin.enable():
+    assert str(tridnn.report()) == "tridnn: 0 calls on its kernels, 0 fallbacks to PyTorch"
+    with tridnn.enable():
         for _ in range(3):
             model(x)
         functional.conv1d(x.long(), model.layer.weight.long())
-    report = dropin.report(reset=True)
+    report = tridnn.report(reset=True)
     solver = report.served[0].solver
     assert [" ".join(line.split()) for line in str(report).splitlines()] == [
         "tridnn: 3 calls on its kernels, 1 fallback to PyTorch",
@@ -293,14 +293,14 @@ def test_the_report_as_text():
         "calls layer",
         "1 convolution int64 2x4x5 6x4x3",
     ]
-    assert dropin.report().served == dropin.report().fallbacks == ()
+    assert tridnn.report().served == tridnn.report().fallbacks == ()
 
 
 def test_the_report_is_bounded_and_loses_no_count(device, monkeypatch):
     monkeypatch.setattr(ledger, "MAX_LAYERS", 2)
     model = Model("conv").to(device)
-    with dropin.enable():
+    with tridnn.enable():
         for length in (3, 4, 5, 6, 3):
             model(sample(device, length=length))
-    assert [row.calls for row in dropin.report().served] == [2, 1, 2]
-    assert dropin.report().served[-1].layer == ledger.FURTHER_LAYERS
+    assert [row.calls for row in tridnn.report().served] == [2, 1, 2]
+    assert tridnn.report().served[-1].layer == ledger.FURTHER_LAYERS

@@ -11,7 +11,7 @@ import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from tridnn import dropin
+import tridnn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -25,7 +25,7 @@ def test_resnet18_gives_pytorchs_top_five(device, strictly, monkeypatch, capsys)
         pytest.skip("the pretrained weights cannot be downloaded")
     assert ours.indices.tolist() == theirs.indices.tolist()
     torch.testing.assert_close(ours.values, theirs.values, rtol=1e-3, atol=0)
-    assert sum(row.calls for row in dropin.report().served) == 20
+    assert sum(row.calls for row in tridnn.report().served) == 20
     assert capsys.readouterr().out.count("palace") == 2  # which is what the photograph shows
 
 

@@ -10,8 +10,8 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import tridnn
 from support.models import Model, assert_near, calls, sample, step
-from tridnn import dropin
 
 both_layers = pytest.mark.parametrize("kind", ["conv"])
 convolution_only = pytest.mark.parametrize("kind", ["conv"])
@@ -28,13 +28,13 @@ def switch(way):
 
     def switch(model):
         if way == "convert":
-            return dropin.convert(model)
-        dropin.enable()
+            return tridnn.convert(model)
+        tridnn.enable()
         return model
 
     yield switch
     assert calls()
-    assert not dropin.report().fallbacks
+    assert not tridnn.report().fallbacks
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_autocast(device, kind, switch, dtype):
     for found, expected in zip((y.float(), *gradients), (expected_y, *expected_gradients), strict=True):
         assert found.dtype == torch.float32
         assert (found - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
-    assert all(row.layer.split()[2] != "fp32" for row in dropin.report().served)
+    assert all(row.layer.split()[2] != "fp32" for row in tridnn.report().served)
 
 
 TF32_SWITCHES = {
@@ -80,9 +80,9 @@ def test_tf32_switches(device, switch, name):
     try:
         for on in (True, False, True):
             TF32_SWITCHES[name](on)
-            dropin.report(reset=True)
+            tridnn.report(reset=True)
             y = layer(x)
-            assert dropin.report().served[0].layer.split()[2] == ("tf32" if on else "fp32")
+            assert tridnn.report().served[0].layer.split()[2] == ("tf32" if on else "fp32")
             assert torch.equal(y, x) or on
             assert_close(y, x, rtol=2**-19, atol=0)
     finally:
@@ -185,7 +185,7 @@ def test_threads(device, kind, switch):
 
     with ThreadPoolExecutor(len(inputs)) as pool:
         assert_near(list(pool.map(work, inputs)), [[each] * repeats for each in expected])
-    assert all(row.calls % (repeats * len(inputs)) == 0 for row in dropin.report().served)
+    assert all(row.calls % (repeats * len(inputs)) == 0 for row in tridnn.report().served)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ import torch
 
 import tridnn
 from support.models import Model, assert_near, sample
-from tridnn import dropin
 from tridnn.core.options import Options
 from tridnn.core.target import Target
 from tridnn.planner import calls
@@ -23,8 +22,7 @@ def test_importing_and_enabling_start_nothing_heavy():
 import sys, torch
 before = set(sys.modules)
 import tridnn
-from tridnn.dropin import enable
-enable()
+tridnn.enable()
 heavy = {"triton", "torch._dynamo", "sympy", "rich", "click", "matplotlib"} & (set(sys.modules) - before)
 print(sorted(heavy), torch.cuda.is_initialized())
 """
@@ -61,6 +59,6 @@ def test_the_plan_cache_is_bounded(device, monkeypatch):
     monkeypatch.setattr(calls, "MAX_PLANS", 4)
     model, inputs = Model("conv").to(device), [sample(device, length=length) for length in (3, 4, 5, 6, 7, 3)]
     expected = [model(x) for x in inputs]
-    with dropin.enable():
+    with tridnn.enable():
         assert_near([model(x) for x in inputs], expected)
     assert 0 < len(calls._plans) <= 4

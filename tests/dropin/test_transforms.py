@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import tridnn
 from support.models import EVERY_CONVOLUTION, served
-from tridnn.dropin import report
 
 pytestmark = pytest.mark.usefixtures("strictly")
 
@@ -140,7 +139,7 @@ def test_a_subclass_with_operators_of_its_own_is_left_to_pytorch(device):
     x, w, bias = (each.detach() for each in operands(device, *SHAPES[layer]))
     with tridnn.options(strict=False):
         assert_close(layer(tridnn, Wrapper(x), w, bias), layer(functional, x, w, bias))
-    assert "subclass" in report().fallbacks[0].reason
+    assert "subclass" in tridnn.report().fallbacks[0].reason
 
 
 def test_a_lazily_negated_tensor_is_served(device):

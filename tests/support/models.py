@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tridnn import dropin
+import tridnn
 
 EVERY_CONVOLUTION = {"conv forward", "conv backward_data", "conv backward_weights", "conv backward_bias"}
 
@@ -36,8 +36,8 @@ def assert_near(found, expected):
 
 def served():
     """The primitives and directions that ran on our kernels, such as "conv forward"."""
-    return {" ".join(row.layer.split()[:2]) for row in dropin.report().served}
+    return {" ".join(row.layer.split()[:2]) for row in tridnn.report().served}
 
 
 def calls():
-    return sum(row.calls for row in dropin.report().served)
+    return sum(row.calls for row in tridnn.report().served)
