@@ -11,6 +11,16 @@ from torch import distributed, nn
 import tridnn
 
 
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(4, 6, 3, padding=1).to(memory_format=torch.channels_last)
+        self.lstm = nn.LSTM(6, 6, batch_first=True)
+
+    def forward(self, images):
+        return self.lstm(self.convolution(images).mean(2).mT)[0]
+
+
 def train(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for batch in batches:
@@ -26,7 +36,7 @@ def main(device, folder):
     distributed.init_process_group("gloo")  # which, unlike NCCL, lets two ranks share one GPU
     rank = distributed.get_rank()
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), nn.Tanh()).to(device, memory_format=torch.channels_last)
+    model = Model().to(device)
     batches = torch.randn(3, 4, 4, 5, 5, device=device)
     expected = train(copy.deepcopy(model), batches)
     if rank == 0:  # a rank for each way

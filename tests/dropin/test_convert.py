@@ -13,7 +13,7 @@ import tridnn
 from support.models import EVERY_CONVOLUTION, Model, assert_near, calls, sample, served, step
 
 pytestmark = pytest.mark.usefixtures("strictly")
-KINDS = ["conv"]
+KINDS = ["conv", "lstm"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

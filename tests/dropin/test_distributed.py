@@ -16,6 +16,6 @@ def test_two_ranks_under_torchrun_share_one_cache_folder(device, tmp_path):
     environment = os.environ | shared | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*torchrun, *rendezvous, *worker], env=environment, check=True, timeout=300)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
-    assert first["calls"] == second["calls"] == 9
+    assert first["calls"] == second["calls"] == 3 * 5
     assert_near(first["found"], first["expected"])
     assert all(map(torch.equal, first["found"], second["found"]))

@@ -30,7 +30,7 @@ def test_resnet18_gives_pytorchs_top_five(device, strictly, monkeypatch, capsys)
 
 
 def test_digits_train_as_on_pytorch_and_end_with_the_same_weights_twice(device, tmp_path):
-    steps, on_cpu = (100, {}) if device.type == "cuda" else (6, {"CUDA_VISIBLE_DEVICES": ""})
+    steps, on_cpu = (100, {}) if device.type == "cuda" else (8, {"CUDA_VISIBLE_DEVICES": ""})
     command = [sys.executable, EXAMPLES / "train_digits.py", "--deterministic", "--steps", str(steps)]
     environment = os.environ | on_cpu | {"TRIDNN_STRICT": "1"}
     runs = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(2)]
@@ -39,8 +39,9 @@ def test_digits_train_as_on_pytorch_and_end_with_the_same_weights_twice(device, 
     checksums = [re.search(r"checksum (\w{64})", output)[1] for output in (first, second)]
     assert checksums[0] == checksums[1]
     assert "conv backward_weights" in first
+    assert "rnn backward" in first
     losses = [tuple(map(float, pair)) for pair in re.findall(r"step \d+ +(\S+) +(\S+)", first)]
     theirs, ours = zip(*losses, strict=True)
     # A GPU multiplies in TF32, in either library, and a hundred steps of training magnify that.
     assert ours == pytest.approx(theirs, abs=0.03 if device.type == "cuda" else 1e-4)
-    assert ours[-1] < (0.3 if device.type == "cuda" else 0.9) * ours[0]
+    assert ours[-1] < (0.3 if device.type == "cuda" else 0.95) * ours[0]

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import tridnn
 from support.models import Model, assert_near, calls, sample, step
 
-both_layers = pytest.mark.parametrize("kind", ["conv"])
+both_layers = pytest.mark.parametrize("kind", ["conv", "lstm"])
 convolution_only = pytest.mark.parametrize("kind", ["conv"])
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import cache, partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,34 +15,49 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.dropin import recurrent
 from tridnn.dropin.declining import ask_pytorch, refusal
+from tridnn.nn.recurrent import adopt
 from tridnn.planner.routing import autocast
 from tridnn.primitives.conv import aten, functions
 from tridnn.primitives.conv.geometry import Geometry
 
-_Model = TypeVar("_Model", bound=nn.Module)
 
-_CONVOLUTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    torch.conv1d: functions.conv1d,
-    torch.conv2d: functions.conv2d,
-    torch.conv3d: functions.conv3d,
-    torch.conv_transpose1d: functions.conv_transpose1d,
-    torch.conv_transpose2d: functions.conv_transpose2d,
-    torch.conv_transpose3d: functions.conv_transpose3d,
-}
+def _check_convolution(ours: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    settings = inspect.getcallargs(ours, *arguments, **keywords)
+    x, w, bias = autocast(*map(settings.pop, ("input", "weight", "bias")))
+    geometry = Geometry.of(w.shape, transposed="transpose" in ours.__name__, **settings)
+    functions.batched(int(ours.__name__[-2]), x, w, lambda x: aten.check(x, w, bias, geometry))
 
 
-def convert(model: _Model) -> _Model:
+# For each function of PyTorch's: ours, and one that only checks the arguments.
+_FUNCTIONS: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    getattr(torch, name): (getattr(functions, name), partial(_check_convolution, getattr(functions, name)))
+    for name in ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+} | {getattr(torch, cell): (partial(recurrent.serve, cell), partial(recurrent.names, cell)) for cell in recurrent.CELLS}
+
+
+def convert(model: nn.Module) -> nn.Module:
     """Makes the model's convolutions and recurrent layers run on tridnn. Use what it returns.
 
     Parameters stay the same objects under the same state_dict keys, so an optimizer made earlier still holds.
     """
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
-    for module in model.modules():
-        if isinstance(module, _ConvNd) and not isinstance(module, _Converted):
-            _change_class(module)
-    return model
+    modules = list(model.modules())
+    converted = {id(module): _convert_layer(module) for module in modules}
+    for parent in modules:
+        for name, child in parent._modules.items():
+            parent._modules[name] = converted.get(id(child), child)
+    return converted[id(model)]
+
+
+def _convert_layer(module: nn.Module) -> nn.Module:
+    if (replacement := adopt(module)) is not None:
+        return replacement
+    if isinstance(module, _ConvNd | nn.RNNBase) and not isinstance(module, _Converted):
+        _change_class(module)
+    return module
 
 
 class _Converted:
@@ -61,7 +76,7 @@ class _Converted:
         return _blank, (self.original,), self.__getstate__()  # the class has no name that pickle could import
 
 
-@functools.cache
+@cache
 def _converted(original: Any) -> Any:
     return type(original.__name__, (_Converted, original), {"original": original})
 
@@ -84,18 +99,12 @@ def _change_class(layer: Any) -> None:
 class _OurFunctions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function not in _CONVOLUTIONS:
+        if function not in _FUNCTIONS:
             return function(*args, **kwargs)
-        ours = _CONVOLUTIONS[function]
+        ours, check = _FUNCTIONS[function]
         try:
             return ours(*args, **kwargs)
         except InvalidArgumentError:
-            if (reason := refusal(lambda: _check(ours, **inspect.getcallargs(ours, *args, **kwargs)))) is None:
+            if (reason := refusal(lambda: check(*args, **kwargs))) is None:
                 raise
         return ask_pytorch(lambda: function(*args, **kwargs), function.__name__, (args, kwargs), reason)
-
-
-def _check(ours: Callable[..., Any], input: Any, weight: Any, bias: Any, **settings: Any) -> None:
-    geometry = Geometry.of(weight.shape, transposed="transpose" in ours.__name__, **settings)
-    x, w, bias = autocast(input, weight, bias)
-    functions.batched(int(ours.__name__[-2]), x, w, lambda x: aten.check(x, w, bias, geometry))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from tridnn.dropin import recurrent
 from tridnn.primitives.conv import aten as conv
 
 
@@ -22,4 +24,9 @@ ROUTES = (
     Route("convolution", conv.forward, conv.forward_names),
     Route("_convolution", conv.traced_forward, conv.forward_names),
     Route("convolution_backward", conv.backward, conv.backward_names),
+    *(
+        Route(f"{cell}.{overload}", partial(recurrent.serve, cell), partial(recurrent.names, cell), differentiates=True)
+        for cell in recurrent.CELLS
+        for overload in ("input", "data")
+    ),
 )
