@@ -1,5 +1,6 @@
 """Deep-learning primitives for the GPU, on Triton kernels and PyTorch tensors."""
 
+from tridnn import nn
 from tridnn.core.errors import LaunchGeometryError, TridnnError
 from tridnn.core.limits import validate_global_work_size
 from tridnn.core.options import options
@@ -20,6 +21,7 @@ from tridnn.primitives.conv.functions import (
 from tridnn.primitives.conv.fused import conv_bias_activation
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.pointwise.problem import PointwiseProblem
+from tridnn.primitives.rnn.problem import RnnProblem
 from tridnn.tuning.redzones import RedzoneAllocator
 
 __version__ = "0.1.0"
@@ -30,6 +32,7 @@ __all__ = [
     "LaunchGeometryError",
     "PointwiseProblem",
     "RedzoneAllocator",
+    "RnnProblem",
     "TridnnError",
     "conv1d",
     "conv2d",
@@ -45,6 +48,7 @@ __all__ = [
     "enable",
     "explain",
     "find",
+    "nn",
     "options",
     "plan",
     "report",

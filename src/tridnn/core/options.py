@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +27,14 @@ class Options(NamedTuple):
 
 Changes = tuple[tuple[str, Any], ...]
 
-# Blocks live in PyTorch's thread-local state, which autograd hands to the threads that run a backward pass.
-_STATE_KEY = "tridnn.options"
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class _ThisThread(threading.local):
+    changes: Changes = ()
+
+
+_this_thread = _ThisThread()
 
 
 def _check(name: str, value: object, source: str) -> None:
@@ -70,30 +76,24 @@ def _defaults() -> Options:
 
 def changes_in_force() -> Changes:
     """What the enclosing `options` blocks name, outermost first."""
-    return torch._C._get_obj_in_tls(_STATE_KEY) if torch._C._is_key_in_tls(_STATE_KEY) else ()
+    return _this_thread.changes
 
 
 def current_options() -> Options:
     torch_is_deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
-    return _resolve(changes_in_force(), torch_is_deterministic)
-
-
-def _install(changes: Changes) -> None:
-    # An object left behind needs the interpreter's lock when its thread ends, so remove it where PyTorch can.
-    if changes or not hasattr(torch._C, "_remove_obj_from_tls"):
-        torch._C._stash_obj_in_tls(_STATE_KEY, changes)
-    elif torch._C._is_key_in_tls(_STATE_KEY):
-        torch._C._remove_obj_from_tls(_STATE_KEY)
+    return _resolve(_this_thread.changes, torch_is_deterministic)
 
 
 @contextmanager
 def _installed(changes: Changes) -> Iterator[None]:
-    outer = changes_in_force()
-    _install(changes)
+    outer, _this_thread.changes = _this_thread.changes, changes
     try:
-        yield
+        # Autograd's own threads would not see these, so a backward pass that starts here stays on this one.
+        # PyTorch's state for handing objects to them is no way out: 2.11 frees what is put there too early.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        _install(outer)
+        _this_thread.changes = outer
 
 
 @contextmanager
@@ -115,6 +115,6 @@ def options(**changes: Any) -> Iterator[None]:
         yield
 
 
-def resumed(forward_changes: Changes) -> Any:
+def resumed(forward_changes: Changes) -> AbstractContextManager[None]:
     """For a backward pass: the options of its forward pass, under any that are in force now."""
-    return _installed(forward_changes + changes_in_force())
+    return _installed(forward_changes + changes_in_force()) if forward_changes else nullcontext()

@@ -43,6 +43,13 @@ class _Config(Structure):
     )
 
 
+class _ThisThread(threading.local):
+    has_context = False
+
+
+_this_thread = _ThisThread()
+
+
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
@@ -163,11 +170,16 @@ class CudaLauncher:
             attribute_count=len(attributes),
         )
         self._lock = threading.Lock()  # the parameters and the config are rewritten by every call
+        self._launch = functools.partial(
+            _driver().cuLaunchKernelEx, byref(self._config), self._function, self._parameters.addresses, None
+        )
 
     def __call__(self, buffers: Mapping[str, int], stream: int) -> None:
-        _ensure_context(self._device_index)
+        if not _this_thread.has_context:
+            _ensure_context(self._device_index)
+            _this_thread.has_context = True
         with self._lock:
             self._parameters.point_at(buffers)
             self._config.stream = stream
-            status = _driver().cuLaunchKernelEx(byref(self._config), self._function, self._parameters.addresses, None)
-        _check(status, self._doing)
+            if status := self._launch():
+                _check(status, self._doing)
