@@ -94,6 +94,36 @@ def test_a_parametrization_can_be_removed_afterwards(device):
     assert calls() == 2
 
 
+class Annotated(torch.Tensor):
+    """As the tensors of MONAI and torchvision, which carry their class through every function."""
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_a_tensor_subclass_comes_out_as_it_went_in(device, kind):
+    layer, x = kind(4, 6, 3, padding=1, device=device), sample(device).as_subclass(Annotated)
+    expected = layer(x)
+    found = tridnn.convert(layer)(x)
+    assert type(found) is type(expected) is Annotated
+    assert_near(found, expected)
+    assert calls() == 1
+
+
+def test_fx_traces_a_converted_model(device):
+    model, x = Model("conv").to(device), sample(device)
+    expected = model(x)
+    assert_near(torch.fx.symbolic_trace(tridnn.convert(model))(x), expected)
+    assert calls() == 1
+
+
+def test_a_default_device_is_no_obstacle(device):
+    with device:
+        model, x = Model("conv"), sample(device)
+        expected = model(x)
+        model = tridnn.convert(model)
+        assert_near([model(x), torch.compile(model, fullgraph=True, backend="eager")(x)], [expected] * 2)
+    assert calls() == 2
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import threading
+from collections import defaultdict
 
 from tridnn.runtime.plan import Plan
 
 MAX_LAYERS = 16_384  # a server may meet new shapes for ever
 FURTHER_LAYERS = "(further layers)"
 
-Counts = dict[tuple[str, str], int]
+Counts = defaultdict[tuple[str, str], int]  # `+=` on it runs no Python code, so threads need no lock
 
-served: Counts = {}  # by problem and solver
-fallbacks: Counts = {}  # calls left to PyTorch, by layer and reason
-
-_lock = threading.Lock()
+served: Counts = defaultdict(int)  # by problem and solver
+fallbacks: Counts = defaultdict(int)  # calls left to PyTorch, by layer and reason
 
 
 def count_served(plan: Plan) -> None:
-    try:
-        served[plan.label] += 1
-    except KeyError:
-        _count(served, *plan.label, "(any)")
+    _count(served, plan.label, "(any)")
 
 
 def count_fallback(layer: str, reason: str) -> None:
-    _count(fallbacks, layer, reason, "(various reasons)")
+    _count(fallbacks, (layer, reason), "of various reasons")
 
 
-def _count(counts: Counts, layer: str, outcome: str, pooled_outcome: str) -> None:
-    with _lock:
-        key = (layer, outcome)
-        if key not in counts and len(counts) >= MAX_LAYERS:
-            key = (FURTHER_LAYERS, pooled_outcome)
-        counts[key] = counts.get(key, 0) + 1
+def _count(counts: Counts, key: tuple[str, str], pooled: str) -> None:
+    counts[key if len(counts) < MAX_LAYERS or key in counts else (FURTHER_LAYERS, pooled)] += 1

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.planner.routing import autocast
@@ -87,6 +88,8 @@ def _plain(rank: int) -> Callable[..., Tensor]:
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Tensor:
+        if has_torch_function_variadic(*(tensors := (input, weight, bias))):
+            return handle_torch_function(conv, tensors, *tensors, stride, padding, dilation, groups)
         settings = (stride, padding, dilation, False, 0, groups)
         return batched(rank, input, weight, lambda x: convolution(x, weight, bias, *settings))
 
@@ -104,6 +107,9 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: Sizes = 1,
     ) -> Tensor:
+        if has_torch_function_variadic(*(tensors := (input, weight, bias))):
+            settings: Any = (stride, padding, output_padding, groups, dilation)
+            return handle_torch_function(conv_transpose, tensors, *tensors, *settings)
         settings = (stride, padding, dilation, True, output_padding, groups)
         return batched(rank, input, weight, lambda x: convolution(x, weight, bias, *settings))
 
