@@ -46,7 +46,7 @@ def test_portable_solvers_in_the_interpreter(layer, direction):
 
 
 def served_by_tma(layer, direction):
-    return any(candidate.solver == "tma" for candidate in runnable(problem_of(layer, direction), "sm_90"))
+    return any(candidate.solver.startswith("tma") for candidate in runnable(problem_of(layer, direction), "sm_90"))
 
 
 @pytest.mark.interpreter
@@ -54,7 +54,7 @@ def served_by_tma(layer, direction):
 def test_tma_solvers_over_a_model_of_tma(layer, direction, monkeypatch):
     emulate(monkeypatch, tma_kernels)
     problem = problem_of(layer, direction)
-    candidates = [candidate for candidate in runnable(problem, SMALL_HOPPER) if candidate.solver == "tma"]
+    candidates = [candidate for candidate in runnable(problem, SMALL_HOPPER) if candidate.solver.startswith("tma")]
     by_split = {candidate.config.split > 1: candidate for candidate in reversed(candidates)}
     check(problem, by_split.values(), CPU, repeats=0)
 

@@ -33,6 +33,8 @@ LAYERS = {
     "views": "bf16 x=2x32x5x6:1100,1,200,32:misaligned w=16x32x2x2:300,9,4,2 y=2x16x4x5:900,2,200,40:misaligned",
     "flipped": "fp16 x=2x32x6x6:last w=32x32x3x2:last stride=1,2 flip",
     "tf32": "tf32 x=2x40x6x6:last w=72x40x3x3:last padding=1 stride=1,2",
+    "tf32 batch": "tf32 x=18x12x5x6 w=20x12x3x2 stride=2,1 dilation=1,2 padding=1",
+    "tf32 pointwise": "tf32 x=2x20x9x9:last w=12x20x1x1:last",
     "tf32 thin": "tf32 x=2x2x30 w=5x2x7 padding=3 bias=5",
     "fp32": "fp32 x=2x20x7x6 w=12x20x3x3 stride=2 padding=1",
     "fp64": "fp64 x=2x6x4x5x4 w=6x3x2x2x3 groups=2 padding=1 bias=6 activation=tanh",

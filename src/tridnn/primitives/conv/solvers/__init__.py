@@ -8,7 +8,7 @@ from tridnn.primitives.conv.solvers.depthwise import Depthwise, DepthwiseWeights
 from tridnn.primitives.conv.solvers.gather import Gather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
 from tridnn.primitives.conv.solvers.pointwise import Pointwise, PointwiseWeights
-from tridnn.primitives.conv.solvers.tma import Tma
+from tridnn.primitives.conv.solvers.tma import Tma, TmaAcrossBatch
 from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
 _CORRELATIONS: Sequence[Solver] = (Depthwise(), Pointwise(), Tma(), Gather())
@@ -20,6 +20,7 @@ SOLVERS: Mapping[str, Sequence[Solver]] = {
         DepthwiseWeights(),
         PointwiseWeights(),
         TmaWeights(),
+        TmaAcrossBatch(),
         SplitWeights(),
         AtomicWeights(),
         GatherWeights(),

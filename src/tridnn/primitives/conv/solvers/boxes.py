@@ -65,6 +65,8 @@ def cut(lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width:
 def _visits(line: Line, extent: int) -> int:
     if (axis := line.axis) is None:
         return cdiv(line.positions, extent)
+    if axis.taps > MAX_EXTENT:  # too many to count one by one, and few of them to skip
+        return cdiv(line.positions, extent) * axis.taps
     visits = 0
     for shift in range(-axis.pad, axis.reach - axis.pad, axis.dilation):
         if line.backwards:

@@ -54,6 +54,8 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     """`result` may have more channels and a longer last axis, along which the source starts at `shift`."""
     is_sequence = source.shape[3:5] == (1, 1)
     if shift == 0 and source.shape[3:] == result.shape[3:]:
+        if source.strides[0] == 1 and source.shape[0] > 1:  # a tile's pixels must run along what is contiguous
+            source, result = (view.permute(3, 1, 2, 4, 5, 0) for view in (source, result))
         source, result = merge_into_last_axis([source, result], dims=(4, 3))
     if source.shape[1:3] == result.shape[1:3]:
         source, result = _merge([source, result], 1, into=2) or (source, result)

@@ -10,7 +10,7 @@ groups, and C and K the channels read and written within one. Missing spatial ax
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tridnn.core.epilogue import Activation
@@ -77,6 +77,16 @@ class Correlation:
             return self
         axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in self.axes)
         return replace(self, weights=self.weights.flip(3).flip(4).flip(5), axes=axes, backwards=False)
+
+    @property
+    def images(self) -> list[View]:
+        """The source, the result, and the residual if there is one."""
+        return [self.source, self.result, *(view for name, view in self.epilogue.items() if name == "residual")]
+
+    def with_images(self, images: Sequence[View]) -> Correlation:
+        source, result, *residual = images
+        epilogue = {**self.epilogue, **dict(zip(["residual"], residual, strict=False))}
+        return replace(self, source=source, result=result, epilogue=epilogue)
 
     @property
     def phases(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -139,10 +139,8 @@ class Gather:
 
     def schedule(self, problem: ConvProblem, target: Target, config: Tile) -> Schedule:
         form = Correlation.of(problem, target)
-        residual = [form.epilogue["residual"]] if "residual" in form.epilogue else []
-        vector, (source, result, *residual) = as_rows(form.axes, [form.source, form.result, *residual])
-        epilogue = {**form.epilogue, **dict(zip(["residual"], residual, strict=False))}
-        form = replace(form, source=source, result=result, epilogue=epilogue)
+        vector, images = as_rows(form.axes, form.images)
+        form = form.with_images(images)
         filters, _, channels = form.weights.shape[:3]
         wide, tiles, run = form.wide, _tiles(form, config), vector if vector > 1 else None
         arguments = {

@@ -109,13 +109,8 @@ def merge_groups(form: Correlation, stage: Staging) -> Correlation:
     if (members := members_per_group(groups, max(filters, channels))) == 1:
         return form
     unmoved = tuple(Placement(1, 0, 0, 1, axis.taps) for axis in form.axes)
-    return replace(
-        form,
-        source=regrouped(form.source, members),
-        weights=_arranged(stage, form.weights, members, (1, 1, 1), form.axes, unmoved),
-        result=regrouped(form.result, members),
-        epilogue={name: regrouped(v, members) if name == "residual" else v for name, v in form.epilogue.items()},
-    )
+    weights = _arranged(stage, form.weights, members, (1, 1, 1), form.axes, unmoved)
+    return replace(form, weights=weights).with_images([regrouped(image, members) for image in form.images])
 
 
 def block_results(form: Correlation, stage: Staging) -> Correlation:

@@ -15,7 +15,7 @@ import torch
 from tridnn.core.integers import round_up
 from tridnn.core.schedule import Launch, TensorMap, View
 from tridnn.core.target import Target
-from tridnn.primitives.conv.solvers.copies import copy
+from tridnn.primitives.conv.solvers.copies import copy, merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis
 from tridnn.tiles.indexing import NARROW_LIMIT, vector_length
 
@@ -88,13 +88,24 @@ class Staging:
         samples, groups, channels, *space = shape
         return self.allocate((samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
 
-    def image(self, view: View, force: bool = False) -> View:
+    def image(self, view: View) -> View:
         """It may come back with more channels, which hold zeros."""
-        if is_fetchable_image(view) and not force:
+        if is_fetchable_image(view):
             return view
         samples, groups, channels, *space = view.shape
         padded = round_up(channels, vector_length(view))
         return self.copied(view, self.channels_last((samples, groups, padded, *space), view.dtype))
+
+    def merged(self, views: Sequence[View], dims: Sequence[int]) -> list[View]:
+        """With `dims` merged into the last axis, at the price of a copy if need be, so that shapes alone decide it."""
+
+        def merge(view: View) -> View:
+            (merged,) = merge_into_last_axis([view], dims)
+            if any(merged.shape[dim] > 1 for dim in dims):
+                return merge(self.copied(view, self.channels_last(view.shape, view.dtype)))
+            return merged
+
+        return [merge(view) for view in views]
 
     def filter(self, view: View) -> View:
         if is_fetchable_filter(view):

@@ -37,8 +37,9 @@ class CorrelationJob(NamedTuple):
     channels: Any
     filters: Any
     last_filter: Any  # no tile starts after it
-    share: Any  # the channels that one part sums
+    share: Any  # the channels, or the taps of SPLIT_AXIS, that one part sums
     store: Store
+    SPLIT_AXIS: Any  # -1 for the channels
     RUN: Any  # the pixels that a thread stores together
 
 
@@ -57,14 +58,26 @@ def _locate(job: CorrelationJob, tile: gl.tensor, shape: Shape) -> Any:
 
 
 @gluon.jit
+def _window(job: CorrelationJob, part: gl.tensor, corner: gl.tuple, phases: gl.tuple, AXIS: gl.constexpr) -> Any:
+    """The taps of this part that reach past the padding from this box."""
+    window = walk.window(job.walks[AXIS], phases[AXIS])
+    if AXIS == job.SPLIT_AXIS:
+        window = walk.narrowed(job.walks[AXIS], window, part * job.share, part * job.share + job.share)
+    return walk.clipped(job.walks[AXIS], window, corner[AXIS], 1 << job.box_bits[AXIS + 1])
+
+
+@gluon.jit
 def _terms(job: CorrelationJob, part: gl.tensor, corner: gl.tuple, phases: gl.tuple) -> Any:
-    """The taps that reach past the padding from this box, and the channels of this part."""
-    windows = (
-        walk.clipped_window(job.walks[0], phases[0], corner[0], 1 << job.box_bits[1]),
-        walk.clipped_window(job.walks[1], phases[1], corner[1], 1 << job.box_bits[2]),
-        walk.clipped_window(job.walks[2], phases[2], corner[2], 1 << job.box_bits[3]),
+    """A window per axis, and a range of channels."""
+    first, stop = 0, job.channels
+    if job.SPLIT_AXIS < 0:
+        first, stop = part * job.share, gl.minimum(part * job.share + job.share, stop)
+    d, h, w = (
+        _window(job, part, corner, phases, 0),
+        _window(job, part, corner, phases, 1),
+        _window(job, part, corner, phases, 2),
     )
-    return windows, part * job.share, gl.minimum(part * job.share + job.share, job.channels)
+    return (d, h, w), first, stop
 
 
 @gluon.jit

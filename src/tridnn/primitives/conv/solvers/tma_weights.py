@@ -14,11 +14,11 @@ from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import costs, rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
-from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import Axis, FilterGradient
 from tridnn.primitives.conv.solvers.parts import second_pass
-from tridnn.primitives.conv.solvers.tma import common_refusal, last_tile_start, strip_width
+from tridnn.primitives.conv.solvers.tma import common_refusal
 from tridnn.primitives.conv.solvers.tma_kernels import FilterGradientJob, tma_filter_gradient
+from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start, strip_width
 from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import hinted, needs_wide_indices, strided
 from tridnn.tiles.sums import LONGEST_RUN
@@ -109,17 +109,10 @@ def _stage(problem: ConvProblem, target: Target) -> _Staged:
     if folded := rewrites.folded_channels(image, axes[2]):
         image, axes = stage.folded(image, axes[2], feature.shape[5], folded), (*axes[:2], Axis())
     strip = strip_width(image)
-    # The boxes decide the order of the sum, so axes merge by their shape alone, at the price of a copy if need be.
-    dims = () if folded else staging.pointwise_dims(axes, image, feature)
-    fetchable = [stage.image(view, force=not _merges(view, dims)) for view in (image, feature)]
-    image, feature = merge_into_last_axis(fetchable, dims)
+    image, feature = stage.merged([image, feature], () if folded else staging.pointwise_dims(axes, image, feature))
+    image, feature = stage.image(image), stage.image(feature)
     form = replace(form, image=image, feature=feature, axes=axes)
     return _Staged(form, strip, members, folded, tuple(stage.launches), tuple(stage.scratch))
-
-
-def _merges(view: View, dims: tuple[int, ...]) -> bool:
-    (merged,) = merge_into_last_axis([view], dims)
-    return all(merged.shape[dim] == 1 for dim in dims)
 
 
 def _within_row(staged: _Staged) -> tuple[int, ...]:

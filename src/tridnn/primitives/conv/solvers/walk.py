@@ -96,18 +96,22 @@ def windows(walks: tl.tuple, phases: tl.tuple) -> Any:
 
 
 @triton.jit
-def clipped_window(walk: Walk, phase: tl.tensor, first: tl.tensor, extent: tl.tensor) -> Any:
+def narrowed(walk: Walk, whole: Window, first: tl.tensor, stop: tl.tensor) -> Any:
+    """Those of its steps from `first` up to `stop`."""
+    count = tl.maximum(tl.minimum(whole.count, stop) - first, 0)
+    return Window(whole.first_tap + first * walk.TAP_STEP, count, whole.origin + first * walk.JUMP)
+
+
+@triton.jit
+def clipped(walk: Walk, whole: Window, first: tl.tensor, extent: tl.tensor) -> Any:
     """The window, less the steps at either end that read only padding from these `extent` positions."""
-    whole = window(walk, phase)
     last = tl.minimum(first + extent, cdiv(walk.result_size, walk.PHASES)) - 1
     low, high = whole.origin + first * walk.STRIDE, whole.origin + last * walk.STRIDE
     if walk.JUMP > 0:
         to_enter, to_leave, jump = -high, walk.source_size - low, walk.JUMP
     else:
         to_enter, to_leave, jump = low - walk.source_size + 1, high + 1, -walk.JUMP
-    skipped = cdiv(tl.maximum(to_enter, 0), jump)
-    count = tl.maximum(tl.minimum(whole.count, cdiv(tl.maximum(to_leave, 0), jump)) - skipped, 0)
-    return Window(whole.first_tap + skipped * walk.TAP_STEP, count, whole.origin + skipped * walk.JUMP)
+    return narrowed(walk, whole, cdiv(tl.maximum(to_enter, 0), jump), cdiv(tl.maximum(to_leave, 0), jump))
 
 
 @triton.jit
