@@ -73,7 +73,10 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     arguments = {
         "source": strided(source, wide, row_vector if source.strides[5] == 1 else channel_vector),
         "result": strided(result, wide, row_vector if result.strides[5] == 1 else channel_vector),
-        "source_sizes": (hinted(source.shape[5], row_vector, wide), hinted(source.shape[2], vector, wide)),
+        "source_sizes": (
+            hinted(source.shape[5], row_vector, wide),
+            hinted(source.shape[2], vector if source.strides[2] == 1 else 1, wide),
+        ),
         "result_sizes": (*outer, hinted(width, row_vector, wide), hinted(channels, channel_vector, wide)),
         "shift": shift or Constant(0),
         "tiles": tiles,
