@@ -109,3 +109,13 @@ def test_explaining_allocates_and_compiles_nothing(monkeypatch):
     first, *_, last = tridnn.explain(tridnn.ConvProblem.from_tensors(x, w, "backward_weights"), "sm_80")
     assert first.refusal is None and first.config and first.workspace_bytes >= 0 and first.deterministic
     assert last.refusal
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    "layer", ["x=1x8x4x4 w=8x8x1x1", "x=1x8x4x4 w=8x1x3x3 groups=8", "x=1x8x4x4:last w=8x1x3x3 groups=8"]
+)
+def test_a_stride_past_the_image_adds_no_work(layer, arch):
+    for direction in DIRECTIONS:
+        for candidate in runnable(problem_of(f"bf16 {layer} stride=1000000", direction), arch):
+            assert sum(math.prod(launch.grid) for launch in candidate.schedule.launches) < 1000, candidate

@@ -39,7 +39,7 @@ def test_settings_come_in_any_order_and_with_any_spacing():
         ("conv forward bf16 x=2x8x-6 w=8x8x3", "'2x8x-6' is no tensor"),
         ("conv forward bf16 x=2x8x6:1,1 w=8x8x3", "describes no tensor"),
         ("conv forward bf16 x=2x8x6:fp16 w=8x8x3", "must have one dtype"),
-        (f"conv forward bf16 x=2x8x{'9' * 5000} w=8x8x3", "is no tensor"),
+        (f"conv forward bf16 x=2x8x{'9' * 5000} w=8x8x3", "too many digits"),
         (f"conv forward bf16 x={2**30}x8x{2**30} w=8x8x3", "larger than any memory"),
         (f"conv forward bf16 x=3x8x6:{2**62},6,1 w=8x8x3", "larger than any memory"),
         (f"{LAYER} strides=2", "no setting 'strides'"),

@@ -101,6 +101,13 @@ def test_an_invalid_gradient(place, dy, mask, cause):
         tridnn.convolution_backward(dy, x, w, None, [1], [0], [1], False, [0], 1, mask)
 
 
+def test_output_padding_is_checked_even_where_it_is_ignored(place):
+    x, w = torch.zeros(X, device=place), torch.zeros(W, device=place)
+    assert tridnn.convolution(x, w, None, [2], [0], [1], False, [1], 1).shape == (2, 8, 2, 2)
+    with pytest.raises(tridnn.TridnnError, match="output_padding must be one integer or 2"):
+        tridnn.convolution(x, w, None, [2], [0], [1], False, [0, 0, 0], 1)
+
+
 def test_numpy_integers_are_integers(place):
     two = np.int64(2)
     y = call(tridnn.conv2d, place, input=X, weight=(8, 2, 3, 3), stride=two, padding=(two, 1), groups=two)

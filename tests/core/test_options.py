@@ -91,6 +91,19 @@ def test_a_block_stays_in_its_thread():
         assert pool.submit(current_options).result() == Options()
 
 
+def test_threads_that_used_a_block_end_cleanly():
+    program = """
+import threading, tridnn
+def work():
+    with tridnn.options(strict=True), tridnn.options(tune=False):
+        pass
+for _ in range(200):
+    threading.Thread(target=work).start()
+print("ended")
+"""
+    assert run_python("-c", program) == "ended\n"
+
+
 def weight_gradient_solvers():
     return [row.solver for row in tridnn.report(reset=True).served if "backward_weights" in row.layer]
 

@@ -55,6 +55,8 @@ def run_poisoned(plan, inputs):
 def run_python(*arguments, under=(), **variables):
     """What a new Python process prints. It finds the same tridnn and test support as this one."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
-    done = subprocess.run([*under, sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [*under, sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout

@@ -18,7 +18,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_ELEMENTS = 2**48  # as many as a GPU has addresses
 
-_SPEC_TEXT = re.compile(r"(\d{1,19}(?:x\d{1,19})*)(?::(last|\d{1,19}(?:,\d{1,19})*))?(?::(\w\w\d\d))?(:misaligned)?")
+_SPEC_TEXT = re.compile(r"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::(\w\w\d\d))?(:misaligned)?")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -48,7 +48,9 @@ class TensorSpec:
         if len(self.shape) != len(self.strides) or any(size < 0 for size in self.shape):
             raise InvalidArgumentError(f"shape {self.shape} with strides {self.strides} describes no tensor")
         if max(self.numel, self.span, *self.shape) > MAX_ELEMENTS:
-            raise InvalidArgumentError(f"shape {self.shape} with strides {self.strides} is larger than any memory")
+            raise InvalidArgumentError(
+                f"shape {self.shape} with strides {self.strides} is larger than any memory: past the limit of 2^48"
+            )
 
     @staticmethod
     def of(tensor: Tensor) -> TensorSpec:
@@ -136,6 +138,8 @@ class TensorSpec:
 
     @staticmethod
     def parse(text: str, usual_dtype: torch.dtype) -> TensorSpec:
+        if re.search(r"\d{20}", text):
+            raise InvalidArgumentError(f"a size or a stride in {text[:40]!r} has too many digits")
         match = _SPEC_TEXT.fullmatch(text)
         if not match or (match[3] and match[3] not in DTYPES):
             raise InvalidArgumentError(f"{text!r} is no tensor: expected the likes of 8x64x56x56 or 8x64x56x56:last")

@@ -55,7 +55,8 @@ class Geometry(NamedTuple):
             before, after = (_per_axis("padding", [pair[side] for pair in pairs], rank) for side in (0, 1))
         else:
             before = after = _per_axis("padding", padding, rank)
-        extra = _per_axis("output_padding", output_padding if transposed else 0, rank)
+        extra = _per_axis("output_padding", output_padding, rank)
+        extra = extra if transposed else (0,) * rank  # as in PyTorch, it is checked and then ignored
         if not isinstance(groups, Integral | torch.SymInt):
             raise InvalidArgumentError(f"groups must be a positive integer, not {groups!r}")
         return Geometry(strides, before, after, dilations, extra, int(groups), bool(transposed), padding_mode, flip)
