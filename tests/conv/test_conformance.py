@@ -7,7 +7,7 @@ import tridnn
 from support.compiling import ARCHITECTURES, compile_schedule, uses_matrix_units
 from support.conv_cases import CASES, DIRECTIONS, problem_of
 from support.hopper import SMALL_HOPPER, emulate
-from tridnn.primitives.conv.solvers import tma_kernels
+from tridnn.primitives.conv.solvers import tma_kernels, tma_pointwise
 from tridnn.runtime.plan import Plan
 from tridnn.tuning.verification import Verifier
 
@@ -52,10 +52,10 @@ def served_by_tma(layer, direction):
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("layer", "direction"), [case for case in CASES if served_by_tma(*case)])
 def test_tma_solvers_over_a_model_of_tma(layer, direction, monkeypatch):
-    emulate(monkeypatch, tma_kernels)
+    emulate(monkeypatch, tma_kernels, tma_pointwise)
     problem = problem_of(layer, direction)
     candidates = [candidate for candidate in runnable(problem, SMALL_HOPPER) if candidate.solver.startswith("tma")]
-    by_split = {candidate.config.split > 1: candidate for candidate in reversed(candidates)}
+    by_split = {(each.solver, getattr(each.config, "split", 1) > 1): each for each in reversed(candidates)}
     check(problem, by_split.values(), CPU, repeats=0)
 
 

@@ -31,6 +31,7 @@ class Descriptor:
         memory = torch.frombuffer((ctypes.c_char * view.nbytes).from_address(address), dtype=view.dtype)
         self.tensor = memory.as_strided(view.shape, view.strides)
         self.block_type = SimpleNamespace(shape=[1] * (len(self.box) - 2) + [math.prod(self.box[:-1]), self.box[-1]])
+        self.dtype = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}.get(view.dtype, tl.float32)
         self.block_type.nbytes = math.prod(self.box) * size
 
     def _overlap(self, corner):
@@ -68,8 +69,16 @@ def load_box(descriptor, corner, stages, stage, full, strip=0):
     full[0] -= descriptor.block_type.nbytes
 
 
-def store_box(descriptor, corner, outbox, values):
-    descriptor.store(corner, torch.from_numpy(np.array(interpreter._widened(values.handle).data)))
+def row_indices(total):
+    return total, tl.arange(0, total.shape[0])[:, None]
+
+
+def stage_result(outbox, values):
+    outbox.values = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
+
+
+def send_box(descriptor, corner, outbox, strip=0):
+    descriptor.store(corner, outbox.values.split(descriptor.box[-1], dim=1)[strip])
 
 
 def multiply(job, tiles, shape, left_map, right_map, result_map, count, fetch, finish):
@@ -87,7 +96,7 @@ def multiply(job, tiles, shape, left_map, right_map, result_map, count, fetch, f
             for term in range(0, shape.DEPTH, 16):
                 total += left[:, term : term + 16] @ right[term : term + 16]
         handle = interpreter._Handle(total.numpy(), tl.float32)
-        finish(job, tile, shape, tl.tensor(handle, tl.block_type(tl.float32, list(total.shape))), None)
+        finish(job, tile, shape, tl.tensor(handle, tl.block_type(tl.float32, list(total.shape))), SimpleNamespace())
 
 
 class PlainLanguage:
@@ -102,7 +111,7 @@ class PlainLanguage:
         return getattr(tl, name)
 
 
-def emulate(monkeypatch, kernel_module):
+def emulate(monkeypatch, *kernel_modules):
     plain_argument = interpreter._argument
 
     def argument(leaf, buffers):
@@ -114,6 +123,7 @@ def emulate(monkeypatch, kernel_module):
     monkeypatch.setattr(interpreter, "_argument", argument)
     monkeypatch.setattr(await_predecessor, "fn", start_at_once)
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    monkeypatch.setattr(kernel_module, "gl", PlainLanguage())
-    for stand_in in (claim, load_box, store_box, multiply):
-        monkeypatch.setattr(kernel_module, stand_in.__name__, stand_in)
+    for module in kernel_modules:
+        monkeypatch.setattr(module, "gl", PlainLanguage())
+        for stand_in in (claim, load_box, row_indices, stage_result, send_box, multiply):
+            monkeypatch.setattr(module, stand_in.__name__, stand_in)

@@ -96,10 +96,11 @@ def _allocate(tensor_map: gl.tensor, COUNT: gl.constexpr, ROWS: gl.constexpr, CO
 
 
 @gluon.jit
-def _box(tensor_map: gl.tensor, matrices: gl.tensor, index: gl.tensor) -> Any:
+def _box(tensor_map: gl.tensor, matrices: gl.tensor, index: gl.tensor, STRIP: gl.constexpr) -> Any:
     """A swizzled matrix lies in shared memory as one strip of columns after another, so it is also a row of boxes."""
+    BOXES: gl.constexpr = matrices.numel // matrices.shape[0] // tensor_map.block_type.numel
     boxes: gl.constexpr = _stack_of_boxes(matrices.numel, tensor_map.block_type.shape)
-    return _reinterpret(matrices, tensor_map.dtype, boxes, tensor_map.layout).index(index)
+    return _reinterpret(matrices, tensor_map.dtype, boxes, tensor_map.layout).index(index * BOXES + STRIP)
 
 
 @gluon.jit
@@ -123,19 +124,34 @@ def load_box(
     full: gl.tensor,
     STRIP: gl.constexpr = 0,
 ) -> None:
-    BOXES: gl.constexpr = stages.numel // stages.shape[0] // tensor_map.block_type.numel
-    _tma_load(tensor_map, corner, full.index(stage), _box(tensor_map, stages, stage * BOXES + STRIP))
+    _tma_load(tensor_map, corner, full.index(stage), _box(tensor_map, stages, stage, STRIP))
 
 
 @gluon.jit
-def store_box(tensor_map: gl.tensor, corner: gl.tuple, outbox: gl.tuple, values: gl.tensor) -> None:
+def row_indices(total: gl.tensor) -> Any:
+    """`total`, and a column of its row numbers that broadcasts against it.
+
+    In the matrix unit's own layout, a load through such a column would be repeated for each register of the tile.
+    """
+    total = gl.convert_layout(total, gl.to_linear_layout(total.type.layout, total.shape), assert_trivial=True)
+    return total, gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
+
+
+@gluon.jit
+def stage_result(outbox: gl.tuple, values: gl.tensor) -> None:
+    """Puts a result in this team's outbox, once the last one has left."""
     matrices, team = outbox
     tma.store_wait(0)
     _barrier()
     matrices.index(team).store(values)
     hopper.fence_async_shared()
     _barrier()
-    _tma_store(tensor_map, corner, _box(tensor_map, matrices, team))
+
+
+@gluon.jit
+def send_box(tensor_map: gl.tensor, corner: gl.tuple, outbox: gl.tuple, STRIP: gl.constexpr = 0) -> None:
+    matrices, team = outbox
+    _tma_store(tensor_map, corner, _box(tensor_map, matrices, team, STRIP))
 
 
 @gluon.jit
@@ -211,7 +227,8 @@ def multiply(
     if result_map is None:
         outboxes = 0
     else:
-        outboxes = _allocate(result_map, shape.TEAMS, result_map.block_type.shape[-2], result_map.block_type.shape[-1])
+        HEIGHT: gl.constexpr = result_map.block_type.shape[-2]  # the tile may leave transposed
+        outboxes = _allocate(result_map, shape.TEAMS, HEIGHT, shape.ROWS * shape.COLUMNS // HEIGHT)
     ring = Ring(left, right, _barriers(shape.STAGES), _barriers(shape.STAGES))
     turns = _barriers(2)
     await_predecessor(True)

@@ -9,9 +9,10 @@ from tridnn.primitives.conv.solvers.gather import Gather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
 from tridnn.primitives.conv.solvers.pointwise import Pointwise, PointwiseWeights
 from tridnn.primitives.conv.solvers.tma import Tma, TmaAcrossBatch
+from tridnn.primitives.conv.solvers.tma_pointwise import TmaPointwise
 from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
-_CORRELATIONS: Sequence[Solver] = (Depthwise(), Pointwise(), Tma(), Gather())
+_CORRELATIONS: Sequence[Solver] = (Depthwise(), TmaPointwise(), Pointwise(), Tma(), Gather())
 
 SOLVERS: Mapping[str, Sequence[Solver]] = {
     "forward": _CORRELATIONS,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tridnn.core.integers import cdiv
 from tridnn.core.target import Target
 from tridnn.tiles.hopper import Tile
 
@@ -27,32 +26,35 @@ class Work(NamedTuple):
 class Rates(NamedTuple):
     """Microseconds. Products and fetches slow down as more multiprocessors share the power and the L2 cache."""
 
-    product: float = 0.29  # 128 by 128 by 128 bytes
-    crowded_product: float = 0.07
-    row: float = 0.00058
-    crowded_row: float = 0.00061
-    least_step: float = 0.11
-    latency: float = 0.7  # of a fetch, which the stages in flight share
-    tile: float = 0.52
-    store: float = 0.48  # 32 KiB
-    scattered_store: float = 1.0
-    traffic: float = 0.3  # a megabyte
-    second_pass: float = 2.4
-    part_traffic: float = 0.39
+    product: float = 0.26  # 128 by 128 by 128 bytes
+    crowded_product: float = 0.086
+    row: float = 0.00059
+    crowded_row: float = 0.0006
+    latency: float = 0.81  # of a fetch, which the stages in flight share
+    tile: float = 0.55
+    store: float = 0.63  # 32 KiB
+    scattered_store: float = 0.89
+    traffic: float = 0.32  # a megabyte
+    second_pass: float = 1.7
+    part_traffic: float = 0.47
 
 
 RATES = Rates()
 
 
 def microseconds(work: Work, target: Target, rates: Rates = RATES) -> float:
-    tile, waves = work.tile, cdiv(work.tiles, target.multiprocessors)
-    crowding = work.tiles / (waves * target.multiprocessors)
-    product = tile.rows * tile.columns * work.depth_bytes / 128**3 * (rates.product + crowding * rates.crowded_product)
-    fetch = work.rows_fetched * (rates.row + crowding * rates.crowded_row)
-    summing = work.steps * _slowest(product, fetch, rates.least_step, rates.latency / (work.stages - 1))
+    tile = work.tile
     store = tile.result_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
-    per_tile = rates.tile + (_slowest(summing, store) if tile.teams == 2 else summing + store)
-    first_pass = _slowest(waves * per_tile + store * (tile.teams - 1), work.least_traffic / 1e6 * rates.traffic)
+
+    def wave(busy: float) -> float:
+        product = tile.rows * tile.columns * work.depth_bytes / 128**3 * (rates.product + busy * rates.crowded_product)
+        fetch = work.rows_fetched * (rates.row + busy * rates.crowded_row)
+        summing = work.steps * _slowest(product, fetch, rates.latency / (work.stages - 1))
+        return rates.tile + (_slowest(summing, store) if tile.teams == 2 else summing + store)
+
+    full_waves, rest = divmod(work.tiles, target.multiprocessors)
+    waves = full_waves * wave(1) + (wave(rest / target.multiprocessors) if rest else 0)
+    first_pass = _slowest(waves + store * (tile.teams - 1), work.least_traffic / 1e6 * rates.traffic)
     return first_pass + (rates.second_pass + work.part_bytes / 1e6 * rates.part_traffic if work.part_bytes else 0)
 
 

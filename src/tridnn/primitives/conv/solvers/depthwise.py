@@ -167,12 +167,10 @@ class DepthwiseWeights:
         sums = _tap_rows(form) * form.axes[2].taps
         members, choices = 1 if channels_last else _WARP, []
         for length in _strip_lengths(problem, form.axes[2], form.feature.shape[5], 1):
-            for channels in ((4, 2) if sums <= 16 else (2,)) if channels_last else (1,):
+            for channels in ((4, 2) if sums < _SMALL_FILTER else (2, 4)) if channels_last else (1,):
                 threads_per_team = members * form.result.numel // (sums * channels)
                 most = math.prod(_strips(form, length)) // (4 * members)
-                for threads in (1024 * target.multiprocessors, 512 * target.multiprocessors)[
-                    :: 1 if 3 < sums < _SMALL_FILTER else -1
-                ]:
+                for threads in (1024 * target.multiprocessors, 512 * target.multiprocessors):
                     teams = max(min(threads // max(threads_per_team, 1), most), 1)
                     choices.append(Config(length, channels, teams * members))
         return list(dict.fromkeys(choices))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -20,7 +20,7 @@ from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
-from tridnn.primitives.conv.solvers.forms import Axis, Correlation
+from tridnn.primitives.conv.solvers.forms import Axis, Correlation, is_channels_last
 from tridnn.tiles import indexing
 from tridnn.tiles.epilogue import DeviceEpilogue, apply_epilogue, device_epilogue, load_residual
 from tridnn.tiles.indexing import Strided, address, strided, unravel, vector_length
@@ -102,6 +102,15 @@ def largest_tile(dtype: torch.dtype, tf32: bool) -> Tile:
     return Tile(128, 64, 32) if tf32 else Tile(64, 64, 16)
 
 
+def transposing_tiles(tile: Tile) -> list[Tile]:
+    """Hopper's own instruction cannot transpose TF32 operands. With two warps Triton takes the older one, which can."""
+    return [
+        replace(tile, rows=min(tile.rows, 64), warps=2),
+        replace(tile, warps=2),
+        replace(tile, warps=2, depth=16, stages=4),
+    ]
+
+
 def tile_order(target: Target, dtype: torch.dtype, tile: Tile) -> Hashable:
     """Only for Hopper's 16-bit products is it measured that the tile leaves the bits alone."""
     return None if target.is_hopper and dtype.itemsize == 2 else (tile.rows, tile.columns, tile.depth, tile.warps)
@@ -134,8 +143,10 @@ class Gather:
         columns = power_of_two(filters, 16, most.columns)
         large = Tile(most.rows, columns, depth, most.warps if columns == most.columns else 4)
         small = Tile(64, min(columns, 64), depth)
-        programs = math.prod(_tiles(form, large))
-        return list(dict.fromkeys([large, small] if programs >= target.multiprocessors else [small, large]))
+        tiles = [large, small] if math.prod(_tiles(form, large)) >= target.multiprocessors else [small, large]
+        if form.tf32 and target.is_hopper and not is_channels_last(next(iter(problem.inputs.values()))):
+            tiles = [*transposing_tiles(large), *tiles]
+        return list(dict.fromkeys(tiles))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Tile) -> Schedule:
         form = Correlation.of(problem, target)

@@ -17,8 +17,8 @@ from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import clear
-from tridnn.primitives.conv.solvers.forms import FilterGradient
-from tridnn.primitives.conv.solvers.gather import Tile, as_rows, largest_tile, tile_order
+from tridnn.primitives.conv.solvers.forms import FilterGradient, is_channels_last
+from tridnn.primitives.conv.solvers.gather import Tile, as_rows, largest_tile, tile_order, transposing_tiles
 from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.tiles.indexing import Strided, address, needs_wide_indices, strided, unravel
 from tridnn.tiles.sums import LONGEST_RUN, accumulator_type, multiply_add
@@ -116,7 +116,7 @@ class GatherWeights:
         return None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitTile]:
-        return [SplitTile(tile, 1) for tile in reversed(_tile_choices(FilterGradient.of(problem, target)))]
+        return [SplitTile(tile, 1) for tile in reversed(_tile_choices(problem, target))]
 
     def schedule(self, problem: ConvProblem, target: Target, config: SplitTile) -> Schedule:
         form = FilterGradient.of(problem, target)
@@ -135,7 +135,7 @@ class SplitWeights:
         return None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitTile]:
-        return _split_choices(FilterGradient.of(problem, target), target)
+        return _split_choices(problem, target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: SplitTile) -> Schedule:
         form = FilterGradient.of(problem, target)
@@ -157,7 +157,7 @@ class AtomicWeights:
         return None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitTile]:
-        best, *_ = _split_choices(FilterGradient.of(problem, target), target)
+        best, *_ = _split_choices(problem, target)
         return [SplitTile(best.tile, split) for split in dict.fromkeys((max(best.split, 2), 4, 2))]
 
     def schedule(self, problem: ConvProblem, target: Target, config: SplitTile) -> Schedule:
@@ -171,19 +171,22 @@ class AtomicWeights:
         return Schedule(launches, _order(self.name, form, target, config), [total], atomic_addends=config.split)
 
 
-def _tile_choices(form: FilterGradient) -> list[Tile]:
+def _tile_choices(problem: ConvProblem, target: Target) -> list[Tile]:
+    form = FilterGradient.of(problem, target)
     most = largest_tile(form.image.dtype, form.tf32)
     rows = power_of_two(form.result.shape[0], 16, most.rows)
     columns = power_of_two(math.prod(form.result.shape[2:]), 16, most.columns)
     large = Tile(rows, columns, most.depth, most.warps if (rows, columns) == (most.rows, most.columns) else 4)
-    return list(dict.fromkeys([large, Tile(min(rows, 64), min(columns, 64), most.depth)]))
+    transposing = transposing_tiles(large) if form.tf32 and target.is_hopper and is_channels_last(problem.x) else []
+    return list(dict.fromkeys([*transposing, large, Tile(min(rows, 64), min(columns, 64), most.depth)]))
 
 
-def _split_choices(form: FilterGradient, target: Target) -> list[SplitTile]:
-    """For each tile, enough shares to give every multiprocessor two programs, and then four."""
-    choices = []
-    for tile in _tile_choices(form):
-        for programs in (2 * target.multiprocessors, 4 * target.multiprocessors):
+def _split_choices(problem: ConvProblem, target: Target) -> list[SplitTile]:
+    """For each tile, enough shares to give every multiprocessor the programs that it can hold, and then twice that."""
+    form, choices = FilterGradient.of(problem, target), []
+    for tile in _tile_choices(problem, target):
+        resident = target.multiprocessors * (4 if tile.warps == 2 else 2)
+        for programs in (resident, 2 * resident):
             split = min(programs // max(math.prod(_tiles(form, tile)), 1), form.pixels // _SHORTEST_SHARE)
             choices.append(SplitTile(tile, max(split, 1)))
     return list(dict.fromkeys([*choices, SplitTile(choices[0].tile, 2)]))

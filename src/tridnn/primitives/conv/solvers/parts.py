@@ -20,7 +20,6 @@ from tridnn.tiles.overlap import await_predecessor, can_start_early
 from tridnn.tiles.sums import sum_rows
 
 _CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
-_FEW_PARTS = 16
 
 
 @triton.jit
@@ -65,7 +64,8 @@ def second_pass(
     """Its order follows from the number of parts alone."""
     epilogue, count = epilogue or {}, parts.shape[0]
     wide, early_start = needs_wide_indices([parts, result, *epilogue.values()]), can_start_early(target)
-    at_once, elements = (4, 512) if count <= _FEW_PARTS else (64, 32)
+    # Many parts come with few elements, so the work is spread across the parts instead.
+    at_once, elements = (4, 512) if count <= 16 else (64, 32) if count <= 384 else (256, 8)
     *outer, channels = (result.shape[dim] for dim in _CHANNELS_LAST)
     arguments: dict[str, Hashable] = {
         "parts": strided(parts, wide),

@@ -11,7 +11,7 @@ from tridnn.primitives.conv.solvers.gather import Gather
 from tridnn.primitives.conv.solvers.gather_weights import SplitWeights
 
 
-def _refusal(problem: ConvProblem) -> str | None:
+def refusal(problem: ConvProblem) -> str | None:
     geometry = problem.geometry
     is_pointwise = max(*problem.w.shape[2:], *geometry.stride) == 1 and problem.x.shape[2:] == problem.y.shape[2:]
     if not is_pointwise or geometry.groups > 1 or is_channels_last(problem.x) or is_channels_last(problem.y):
@@ -26,11 +26,11 @@ class Pointwise(Gather):
     name = "pointwise"
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        return _refusal(problem)
+        return refusal(problem)
 
 
 class PointwiseWeights(SplitWeights):
     name = "pointwise"
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        return _refusal(problem)
+        return refusal(problem)

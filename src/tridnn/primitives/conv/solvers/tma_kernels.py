@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from tridnn.primitives.conv.solvers import walk
 from tridnn.tiles.epilogue import apply_epilogue, load_residual
-from tridnn.tiles.hopper import Ring, Shape, claim, load_box, multiply, store_box
+from tridnn.tiles.hopper import Ring, Shape, claim, load_box, multiply, row_indices, send_box, stage_result
 from tridnn.tiles.indexing import address, cdiv, successor, unravel
 
 
@@ -150,12 +150,11 @@ def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, tota
     )
     index, mask = _result_index(job, tile, shape, layout)
 
-    # In the matrix unit's own layout, a column of channels would be loaded once for each register of the tile.
-    total = gl.convert_layout(total, gl.to_linear_layout(total.type.layout, total.shape), assert_trivial=True)
+    total, row = row_indices(total)
     residual = load_residual(job.epilogue, index, mask)
     if job.epilogue.residual is not None:
         residual = gl.convert_layout(residual, total.type.layout)
-    row = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, total.type.layout))[:, None]
+    row += first_k
     channel = row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
     values = apply_epilogue(total, job.epilogue, channel, row < job.filters, residual).to(
         job.result.base.dtype.element_ty
@@ -164,7 +163,8 @@ def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, tota
         gl.store(address(job.result, (part,) + index), gl.convert_layout(values, layout), mask)
     else:
         first_at, _ = walk.result_positions(job.walks, phases, corner, True)
-        store_box(job.result_map, (first_n,) + first_at + (g * job.filters + first_k,), outbox, values.permute(1, 0))
+        stage_result(outbox, values.permute(1, 0))
+        send_box(job.result_map, (first_n,) + first_at + (g * job.filters + first_k,), outbox)
 
 
 @gluon.jit
@@ -248,7 +248,8 @@ def _finish_filter_gradient(
         )
         gl.store(address(job.result, (part, g, k, column)), values, (k < job.filters) & (column < job.columns))
     else:
-        store_box(job.result_map, (part, g, first_k, column_tile * shape.COLUMNS), outbox, values)
+        stage_result(outbox, values)
+        send_box(job.result_map, (part, g, first_k, column_tile * shape.COLUMNS), outbox)
 
 
 @gluon.jit

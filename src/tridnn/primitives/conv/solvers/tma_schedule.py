@@ -148,7 +148,9 @@ def _is_usual(staged: Staged, config: Config) -> bool:
         return tile == ((power_of_two(filters, 64, 128), 128) if math.prod(terms) > _LONG_SUM else (64, 64))
     if _stores_channels(result):
         return tile != (64, 64) or not staged.before
-    return tile in ((64, 128), (128, 128)) or (tile == (128, 256) and not staged.is_sequence)
+    filters = staged.form.weights.shape[0]
+    has_room = not staged.is_sequence and result.shape[2] % 8 == 0
+    return tile in ((64, 128), (128, 128)) or (has_room and tile == (power_of_two(filters, 64, 128), 256))
 
 
 def work(staged: Staged, config: Config, target: Target) -> costs.Work:

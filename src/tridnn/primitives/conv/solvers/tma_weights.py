@@ -23,6 +23,8 @@ from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import hinted, needs_wide_indices, strided
 from tridnn.tiles.sums import LONGEST_RUN
 
+_BOX_PIXELS = 64
+_MAX_CONFIGS = 6
 _MAX_STRIPS = 4  # the fetching warp keeps each strip's tap in its few registers
 
 
@@ -31,7 +33,6 @@ class Config:
     filters: int
     columns: int
     split: int = 1  # the boxes are dealt into this many shares, or into more if a share would be too long
-    pixels: int = 64  # of a box
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class _Staged:
     """A filter gradient whose operands TMA can fetch. The kernel gives a matrix per group, with a row per filter."""
 
     form: FilterGradient  # its result keeps the narrow groups and the taps that the operands have merged and folded
+    boxes: Boxes
     strip: int
     members: int
     folded_channels: int | None
@@ -66,25 +68,21 @@ class TmaWeights:
         _, filters, columns = staged.matrices
         widest = power_of_two(columns, staged.strip, _MAX_STRIPS * staged.strip)
         widths = dict.fromkeys(max(widest // narrower, staged.strip) for narrower in (1, 2))
-        choices = []
-        for config in (
-            Config(h, w, 1, p)
-            for h in ((64, 128) if filters > 64 else (64,))
-            for w in widths
-            for p in ((64, 128) if h + w <= 256 else (64,))
-        ):
-            tiles, boxes = math.prod(_tiles(staged, config)[1:]), math.prod(_boxes(staged, config).counts)
-            splits = {max(min(waves * target.multiprocessors // tiles, boxes // 2), 1) for waves in (0, 1, 2, 3, 4)}
-            even = (replace(config, split=cdiv(boxes, cdiv(boxes, split))) for split in sorted(splits))
-            choices += sorted(even, key=lambda choice: costs.microseconds(work(staged, choice, target), target))[:2]
-        return sorted(
-            dict.fromkeys(choices), key=lambda choice: costs.microseconds(work(staged, choice, target), target)
+        tiles = [Config(height, width) for height in (64, 128)[: 1 + (filters > 64)] for width in widths]
+        choices = [choice for tile in tiles for choice in _splits(staged, tile, target)]
+        choices.sort(key=lambda choice: costs.microseconds(work(staged, choice, target), target))
+        # Each tile is two binaries. Beside the copies, a run of new lengths has room for one.
+        is_scarce = len(problem.geometry.stride) == 1 and staged.launches
+        usual = (
+            [(min(tiles[-1].filters, 128), min(widest, 128))] if is_scarce else [(t.filters, t.columns) for t in tiles]
         )
+        best = next(choice for choice in choices if (choice.filters, choice.columns) in usual)
+        return list(dict.fromkeys([best, *choices]))[:_MAX_CONFIGS]
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         staged = _stage(problem, target)
         result, split = staged.form.result, _tiles(staged, config)[0]
-        order = (self.name, _boxes(staged, config).extents, split)
+        order = (self.name, staged.boxes.extents, split)
         if split == 1 and (matrices := _as_matrices(staged)):
             return Schedule([*staged.launches, _launch(staged, config, target, matrices)], order, staged.scratch)
         groups, _, columns = staged.matrices
@@ -112,7 +110,8 @@ def _stage(problem: ConvProblem, target: Target) -> _Staged:
     image, feature = stage.merged([image, feature], () if folded else staging.pointwise_dims(axes, image, feature))
     image, feature = stage.image(image), stage.image(feature)
     form = replace(form, image=image, feature=feature, axes=axes)
-    return _Staged(form, strip, members, folded, tuple(stage.launches), tuple(stage.scratch))
+    boxes = cut(tuple(map(Line, form.positions, (1, *(axis.stride for axis in axes)))), _BOX_PIXELS)
+    return _Staged(form, boxes, strip, members, folded, tuple(stage.launches), tuple(stage.scratch))
 
 
 def _within_row(staged: _Staged) -> tuple[int, ...]:
@@ -132,14 +131,17 @@ def _as_matrices(staged: _Staged) -> View | None:
     return replace(result, shape=(1, *staged.matrices), strides=(result.numel, filters * columns, columns, 1))
 
 
-def _boxes(staged: _Staged, config: Config) -> Boxes:
-    steps = (1, *(axis.stride for axis in staged.form.axes))
-    return cut(tuple(map(Line, staged.form.positions, steps)), config.pixels)
+def _splits(staged: _Staged, tile: Config, target: Target) -> list[Config]:
+    """Those that fill a few whole waves, with no share empty."""
+    least, *tiles = _tiles(staged, tile)
+    boxes = math.prod(staged.boxes.counts)
+    splits = {max(min(waves * target.multiprocessors // math.prod(tiles), boxes // 2), least) for waves in range(4)}
+    return [replace(tile, split=split) for split in sorted({cdiv(boxes, cdiv(boxes, split)) for split in splits})]
 
 
 def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
     groups, filters, columns = staged.matrices
-    split = max(config.split, cdiv(math.prod(_boxes(staged, config).counts) * config.pixels, LONGEST_RUN))
+    split = max(config.split, cdiv(math.prod(staged.boxes.counts) * _BOX_PIXELS, LONGEST_RUN))
     return split, groups, cdiv(filters, config.filters), cdiv(columns, config.columns)
 
 
@@ -151,17 +153,17 @@ def work(staged: _Staged, config: Config, target: Target) -> costs.Work:
     return costs.Work(
         tile,
         tiles=math.prod(tiles),
-        steps=cdiv(math.prod(_boxes(staged, config).counts), tiles[0]),
-        depth_bytes=2 * config.pixels,
-        rows_fetched=strips * config.pixels,
-        stages=tile.stages(2 * config.pixels, target, exits_directly=tile.result_itemsize > 2),
+        steps=cdiv(math.prod(staged.boxes.counts), tiles[0]),
+        depth_bytes=2 * _BOX_PIXELS,
+        rows_fetched=strips * _BOX_PIXELS,
+        stages=tile.stages(2 * _BOX_PIXELS, target, exits_directly=tile.result_itemsize > 2),
         least_traffic=form.image.nbytes + form.feature.nbytes,
         part_bytes=0 if is_direct else 4 * tiles[0] * groups * filters * columns,
     )
 
 
 def _launch(staged: _Staged, config: Config, target: Target, result: View) -> Launch:
-    form, boxes, tiles = staged.form, _boxes(staged, config), _tiles(staged, config)
+    form, boxes, tiles = staged.form, staged.boxes, _tiles(staged, config)
     _, filters, columns = staged.matrices
     by_tma = result.dtype.itemsize == 2 and result.aligned
     image_steps = boxes.steps((1, *(axis.stride for axis in form.axes)))
@@ -186,7 +188,7 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View) -> La
         WIDTH=Constant(staged.strip),
     )
     tile = Tile(config.filters, config.columns, result.dtype.itemsize)
-    shape = tile.shape(config.pixels, tile.stages(2 * config.pixels, target, exits_directly=not by_tma), (True, False))
+    shape = tile.shape(_BOX_PIXELS, tile.stages(2 * _BOX_PIXELS, target, exits_directly=not by_tma), (True, False))
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = min(math.prod(tiles), target.multiprocessors)
     return Launch(tma_filter_gradient, (programs,), arguments, tile.warps, early_start=True)
