@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -56,7 +55,7 @@ def test_a_bad_option_is_named(cli, arguments, cause):
 @pytest.mark.smoke
 def test_with_no_gpu_the_first_command_runs_a_small_problem_and_says_so(tmp_path):
     command = [sys.executable, "-m", "tridnn", "bench", "--network", "resnet50", "--plot", "chart.svg"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(tridnn.__file__).parents[1]), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert "interpreter" in result.stderr
     assert "times mean nothing" in result.stderr

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -42,7 +41,7 @@ print(json.dumps({"searched": searched, "choices": choices, "bits": bits}))
 
 def start_job(mode):
     command = [sys.executable, "-W", "error:tridnn", "-c", JOB, mode, "forward", "backward_data", "backward_weights"]
-    environment = os.environ | {"PYTHONPATH": str(Path(tridnn.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
 

@@ -61,6 +61,22 @@ def test_the_users_records_lie_above_the_shipped(monkeypatch):
     assert choices(WEIGHTS)[:2] == [heuristic[1], heuristic[0]]
 
 
+def test_shipped_records_are_read_from_exports_in_the_package(monkeypatch, tmp_path):
+    (tmp_path / "sm_80.json").write_text(records.encode([record := record_of(WEIGHTS)]))
+    monkeypatch.setattr(store, "SHIPPED", tmp_path)
+    assert store.shipped.__wrapped__() == {(ARCH, record.key): record}
+
+
+def test_no_shipped_record_is_out_of_date():
+    for path in store.SHIPPED.glob("*.json"):
+        for record in records.decode(path.read_bytes(), path.name):
+            problem, best = Problem.parse(record.problem), record.quickest
+            assert problem.record_key == record.key
+            assert all(result.outcome != "rejected" for result in record.results)
+            chosen = record.closest(*identity(problem, tridnn.explain(problem, record.arch)[0]))
+            assert chosen.time_us == best.time_us
+
+
 @pytest.mark.parametrize(
     ("other", "shares"),
     [

@@ -5,6 +5,7 @@ import torch
 
 import tridnn
 from tridnn.core.problem import Problem
+from tridnn.planner.calls import forget_plans
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def test_the_log_can_go_to_standard_error_and_a_bad_place_is_named(monkeypatch, 
     with pytest.raises(tridnn.TridnnError, match="TRIDNN_LOG must be"):
         tridnn.conv1d(x, w)
     monkeypatch.setenv("TRIDNN_LOG", "1")
+    forget_plans()
     tridnn.conv1d(x, w)
     assert capsys.readouterr().err == f"{tridnn.ConvProblem.from_tensors(x, w)}\n"
 

@@ -61,21 +61,26 @@ def call(describe: Callable[..., Problem], settings: Hashable, *tensors: Tensor 
     The problem must follow from `settings` and from the tensors' shapes, strides, dtypes, alignment and device.
     Its inputs are the first of the tensors that are not None; any further ones only lend it their layout.
     """
-    given, parts = [], [describe, settings, current_options()]
+    found = plan_for(describe, settings, *tensors)
+    outputs = found.new_outputs()
+    found.execute([tensor for tensor in tensors if tensor is not None][: found.input_count], outputs)
+    count_served(found)
+    return outputs
+
+
+def plan_for(describe: Callable[..., Problem], settings: Hashable, *tensors: Tensor | None) -> Plan:
+    """The Plan that `call` would run, for a caller that brings outputs of its own."""
+    parts = [describe, settings, current_options()]
     for tensor in tensors:  # a plain loop and a flat key: this is most of a warm call's host time
         if tensor is None:
             parts.append(None)
         else:
-            given.append(tensor)
             parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), not tensor.data_ptr() % ALIGNMENT
     found = _plans.get(key := tuple(parts))
     if found is None:
-        device = common_device(given)
+        device = common_device(tensors)
         found = _remember(key, plan(describe(settings, *tensors), device))
-    outputs = found.new_outputs()
-    found.execute(given[: found.input_count], outputs)
-    count_served(found)
-    return outputs
+    return found
 
 
 def forget_plans(like: Problem | None = None) -> None:

@@ -15,9 +15,9 @@ from tridnn.runtime.plan import Plan
 from tridnn.tuning.verification import laid_out
 
 _BURST = 6  # calls between two events
-_HEAD_START_CYCLES = 50_000  # per launch: the GPU idles while the host queues a burst, so host time is not measured
-# Who goes on after each round: those within this factor of the quickest.
-_CUTS = (3.0, 1.5, 1.2, 1.1, 1.1, 1.1, 1.1, 1.1)
+_HEAD_START_CYCLES = 100_000  # per launch: the GPU idles while the host queues a burst, so host time is not measured
+# Who runs in each round: those whose best lap is within this factor of the best of all. Noise only ever adds time.
+_CUTS = (3.0, 1.6, 1.2, 1.1, 1.1, 1.1, 1.1, 1.1)
 
 
 def input_sets(problem: Problem, inputs: Sequence[Tensor], device: torch.device, most: int) -> list[list[Tensor]]:
@@ -40,18 +40,17 @@ def race(
         announce(plan)
         return track.burst(plan, calls)
 
-    times = {plan: lap(plan, 1) for plan in plans}
-    laps: dict[Plan, list[float]] = {plan: [] for plan in plans}
+    laps = {plan: [lap(plan, 1)] for plan in plans}
     finalists = list(plans)
     for cut in _CUTS if track.is_gpu else ():
-        quickest = min(times[plan] for plan in finalists)
-        finalists = [plan for plan in reversed(finalists) if times[plan] <= cut * quickest]
+        quickest = min(map(min, laps.values()))
+        finalists = [plan for plan in reversed(finalists) if min(laps[plan]) <= cut * quickest]
         for plan in finalists:
             laps[plan].append(lap(plan, _BURST))
-            times[plan] = statistics.median(laps[plan])
         if len(finalists) == 1 or time.monotonic() > deadline:
             break
-    return [times[plan] for plan in plans]
+    # The first lap is one call, and bears all the cost of the events: it counts only where there is no other.
+    return [statistics.median_low(bursts or [first]) for first, *bursts in laps.values()]
 
 
 class _Track:
