@@ -119,6 +119,10 @@ class Problem(ABC):
         """Problems with one key share a tuning record. Put batch sizes and lengths through `nearby`."""
         return str(self)
 
+    def ranked(self, solvers: Sequence[Solver], target: Target) -> Sequence[Solver]:
+        """The solvers in the heuristic's order, where that depends on the problem and not only on who refuses it."""
+        return solvers
+
     def trials(self, generator: torch.Generator) -> Iterator[Trial]:
         """What solvers are checked on, made on the generator's device. Repeated bits are checked on the last.
 

@@ -10,7 +10,7 @@ from tridnn.core.limits import validate_launch
 from tridnn.core.options import Options, current_options
 from tridnn.core.problem import Candidate, Problem, Solver
 from tridnn.core.target import Target
-from tridnn.planner.ranking import ranked
+from tridnn.planner.ranking import by_record
 from tridnn.runtime.devices import require_triton, resolve_target
 from tridnn.tuning import store
 
@@ -37,7 +37,7 @@ def choose(problem: Problem, target: Target, options: Options) -> Candidate:
 def _in_order_of_choice(problem: Problem, target: Target, options: Options) -> Iterable[Candidate]:
     found = candidates(problem, target, options)
     record = store.own_or_shipped(target.arch, problem.record_key) if options.records else None
-    return ranked(problem, found, record) if record else found
+    return by_record(problem, found, record) if record else found
 
 
 def candidates(problem: Problem, target: Target, options: Options) -> Iterator[Candidate]:
@@ -47,7 +47,7 @@ def candidates(problem: Problem, target: Target, options: Options) -> Iterator[C
     forced = _forced(options.solver, solvers)
     free = [solver for solver in solvers if forced in (None, solver)]
     model = _model(problem, target, free, options.batch_invariant) if options.deterministic else None
-    for solver in solvers:
+    for solver in problem.ranked(solvers, target):
         if solver not in free:
             yield Candidate(solver.name, refusal=f"the solver option asks for {options.solver}")
         elif reason := solver.refusal(problem, target):
@@ -79,7 +79,7 @@ def _model(problem: Problem, target: Target, solvers: Sequence[Solver], any_batc
     multiprocessors, records and the workspace limit.
     """
     canonical, nominal = problem.canonical(any_batch), target.nominal()
-    for solver in solvers:
+    for solver in canonical.ranked(solvers, nominal):
         if solver.refusal(canonical, nominal) is None:
             for config in solver.configs(canonical, nominal):
                 if (schedule := solver.schedule(canonical, nominal, config)).deterministic:

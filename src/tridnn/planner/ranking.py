@@ -23,7 +23,7 @@ def remembered_rejection(result: Result) -> str:
     return f"a search rejected it on `{result.rejected_on}`: {result.reason}"
 
 
-def ranked(problem: Problem, candidates: Iterable[Candidate], record: Record) -> list[Candidate]:
+def by_record(problem: Problem, candidates: Iterable[Candidate], record: Record) -> list[Candidate]:
     """The quickest first, and the rejected refused. Whatever the options refuse stays refused."""
     allowed: list[tuple[Candidate, Result | None]] = []
     refused = []
