@@ -89,6 +89,13 @@ def test_no_huge_problem_meets_a_launch_limit(arch):
             assert all(fits(launch, TARGETS[arch]) for launch in candidate.schedule.launches), (problem, candidate)
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("mode", ["deterministic", "batch_invariant"])
+def test_huge_problems_have_a_solver_in_the_deterministic_modes_too(mode, arch):
+    for problem in (problem_of(layer, direction) for layer in HUGE_LAYERS for direction in DIRECTIONS):
+        assert runnable(problem, arch, **{mode: True}), problem
+
+
 def has_wide_integers(candidate):
     signatures = map(Signature.of, candidate.schedule.launches)
     return any(kind == "i64" for signature in signatures for _, kind in leaves(signature.types))

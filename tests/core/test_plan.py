@@ -89,3 +89,8 @@ def test_plans_are_kept_by_problem_and_options(plan):
 def test_a_device_that_runs_no_kernels_is_named():
     with pytest.raises(tridnn.TridnnError, match="TRITON_INTERPRET=1; not on cpu"):
         tridnn.plan(PROBLEM, "cpu")
+
+
+def test_a_gpu_that_is_not_there_is_named(device):
+    with pytest.raises(tridnn.TridnnError, match="cuda:99 was asked for"):
+        tridnn.plan(PROBLEM, "cuda:99")

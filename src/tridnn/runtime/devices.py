@@ -44,6 +44,8 @@ def resolve_device(device: torch.device | str | int | None = None) -> torch.devi
         return found
     if not torch.cuda.is_available():
         raise InvalidArgumentError(f"{found} was asked for, and PyTorch sees no GPU")
+    if (found.index or 0) >= (count := torch.cuda.device_count()):
+        raise InvalidArgumentError(f"{found} was asked for, and the last GPU that PyTorch sees is cuda:{count - 1}")
     return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
 
 
