@@ -47,7 +47,8 @@ class TensorSpec:
     def __post_init__(self) -> None:
         if len(self.shape) != len(self.strides) or any(size < 0 for size in self.shape):
             raise InvalidArgumentError(f"shape {self.shape} with strides {self.strides} describes no tensor")
-        if max(self.numel, self.span, *self.shape) > MAX_ELEMENTS:
+        # A solver's view of a tensor may list each element many times.
+        if type(self) is TensorSpec and max(self.numel, self.span, *self.shape) > MAX_ELEMENTS:
             raise InvalidArgumentError(
                 f"shape {self.shape} with strides {self.strides} is larger than any memory: past the limit of 2^48"
             )
