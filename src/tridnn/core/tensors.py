@@ -140,7 +140,7 @@ class TensorSpec:
     @staticmethod
     def parse(text: str, usual_dtype: torch.dtype) -> TensorSpec:
         if re.search(r"\d{20}", text):
-            raise InvalidArgumentError(f"a size or a stride in {text[:40]!r} has too many digits")
+            raise InvalidArgumentError(f"{text[:40]!r} is no tensor: a size or a stride has too many digits")
         match = _SPEC_TEXT.fullmatch(text)
         if not match or (match[3] and match[3] not in DTYPES):
             raise InvalidArgumentError(f"{text!r} is no tensor: expected the likes of 8x64x56x56 or 8x64x56x56:last")
