@@ -23,8 +23,8 @@ from tridnn.tuning import records, store
 
 TARGET = Target.named("sm_90")
 BATCH = 128
-# The portable solvers take a binary per layer to compile, and on Hopper they won none of these.
-SOLVERS = ("depthwise", "pointwise", "tma")
+# The general portable solvers are left out: they take a binary per layer to compile, and seldom win on Hopper.
+SOLVERS = ("depthwise", "tma_pointwise", "pointwise", "tma")
 
 PROBLEMS = list(
     dict.fromkeys(
@@ -39,7 +39,7 @@ PROBLEMS = list(
 def contenders(problem):
     with tridnn.options(records=False):
         found = [each for each in tridnn.explain(problem, TARGET) if each.solver in SOLVERS and not each.refusal]
-    return [each for each in found if each.solver == "depthwise"] or found
+    return [each for each in found if each.solver == found[0].solver or found[0].solver == "pointwise"]
 
 
 def compile_one(place):

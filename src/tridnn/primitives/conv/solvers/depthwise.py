@@ -24,6 +24,7 @@ from tridnn.tiles.overlap import can_start_early
 _THREADS = 128
 _WARP = 32
 _MAX_TAPS = 64  # along the last axis, where they are unrolled
+_MAX_UNROLLED = 256  # multiply-adds: twice as many take over two seconds to compile
 _MAX_STRIDE = 16
 _SMALL_FILTER = 9  # taps: a thread takes all of such a filter at once
 
@@ -48,17 +49,15 @@ def _refusal(problem: ConvProblem) -> str | None:
 
 def _strip_lengths(problem: ConvProblem, axis: Axis, size: int, multiple: int) -> list[int]:
     """The one that wastes least on overhang and on reads comes first. A sequence's length must not decide it."""
-    if len(problem.geometry.stride) == 1:
-        lengths = [16, 8] if 8 < axis.taps <= 32 and not is_channels_last(problem.x) else [8, 4]
-        return list(dict.fromkeys(round_up(length, multiple) for length in lengths))
 
     def cost(length: int) -> float:
         vector = 1 if is_channels_last(problem.x) else math.gcd(length, size, 8)
         return cdiv(size, length) * (length + axis.taps / 2 + 1) * (1 + 1 / vector)
 
-    options = (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, 14, 16)
-    fitting = (round_up(length, multiple) for length in options if length * axis.taps <= 256)
-    return sorted(dict.fromkeys(fitting), key=cost)[:2]
+    is_sequence = len(problem.geometry.stride) == 1
+    options = (8, 4) if is_sequence else (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, 14, 16)
+    fitting = dict.fromkeys(round_up(length, multiple) for length in options if length * axis.taps <= _MAX_UNROLLED)
+    return list(fitting) if is_sequence else sorted(fitting, key=cost)[:2]
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _Tiling:
         outputs, groups, inputs = filters.shape[:3]
         channels = groups * outputs
         if is_channels_last(problem.x):
-            even = [lanes for lanes in (64, 32, 16) if round_up(channels, lanes) <= 1.1 * channels]
+            even = [lanes for lanes in (64, 32, 16) if round_up(channels, lanes) <= 1.15 * channels]
             lanes, vectors = max(even[0] if even else power_of_two(channels, 2, 16), config.channels), [1, 1]
         else:
             lanes, vectors = 1, [math.gcd(view.shape[5], vector_length(view)) for view in ends]
@@ -95,9 +94,12 @@ class _Tiling:
         base, strides = strided(view, wide, self.vector or (vector.value if vector else 1))
         return Strided(base, (*strides[:-1], Constant(view.strides[-1])) if self.vector and not wide else strides)
 
-    def rows(self, sizes: tuple[int, ...], wide: bool) -> tuple[Integer | Constant, ...]:
-        """With the channels second, which the lanes may have taken over."""
-        return (Integer(sizes[0], wide=wide), Constant(self.row_channels), *(Integer(n, wide=wide) for n in sizes[1:]))
+
+def _counts(problem: ConvProblem, strips: tuple[int, ...], wide: bool) -> tuple[Integer | Constant, ...]:
+    """An axis that the convolution lacks costs no division."""
+    rank, across = len(problem.geometry.stride), 2 if is_channels_last(problem.x) else 3
+    exists = (True, rank > 2, rank > 1 or across == 2, rank > 1 or across == 3)
+    return tuple(Integer(n, wide=wide) if is_real else Constant(1) for n, is_real in zip(strips, exists, strict=True))
 
 
 def _outer_walks(
@@ -121,31 +123,24 @@ class Depthwise:
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         form, stage, channels_last = Correlation.of(problem, target), Staging(target), is_channels_last(problem.x)
-        source, weights, result, wide = (
-            stage.side_by_side(form.source, channels_last),
-            form.weights,
-            form.result,
-            form.wide,
-        )
+        source = stage.side_by_side(form.source, channels_last)
+        weights, result, wide = form.weights, form.result, form.wide
         if channels_last:  # each lane has a weight of its own, so those must lie side by side as well
             exchanged = weights.permute(2, 1, 0, *SPACE)
             wanted = stage.channels_last(exchanged.shape, accumulator_dtype(problem.dtype))
             weights = stage.copied(exchanged, wanted).permute(2, 1, 0, *SPACE)
         tiling = _Tiling.of(problem, target, config, weights, form.axes[2], form.backwards, source, result)
-        rows = (*form.positions[:3], cdiv(result.shape[5], config.strip))
-        tiles = (
-            cdiv(math.prod(rows) * tiling.row_channels, tiling.shape.ROWS.value),
-            *form.phases[:2],
-            tiling.lane_tiles,
-        )
-        steps = form.axes[0].taps * form.axes[1].taps
+        rows = _strips(problem, (*form.positions[:3], result.shape[5]), config.strip)
+        row_tiles = cdiv(math.prod(rows) * tiling.row_channels, tiling.shape.ROWS.value)
+        tiles = (row_tiles, *form.phases[:2], tiling.lane_tiles)
+        steps, (samples, *plane) = form.axes[0].taps * form.axes[1].taps, _counts(problem, rows, wide)
         arguments = {
             "source": tiling.strided(source, wide, tiling.strip.SOURCE_VECTOR),
             "weights": tiling.strided(weights, wide),
             "result": tiling.strided(result, wide, tiling.strip.RESULT_VECTOR),
             "epilogue": device_epilogue(form.epilogue, form.activation, wide),
             "walks": _outer_walks(form.axes, source, result, form.backwards, wide),
-            "rows": tiling.rows(rows, wide),
+            "rows": (samples, Constant(tiling.row_channels), *plane),
             "tiles": (tiles[0], *map(Constant, tiles[1:])),
             "SHAPE": tiling.shape,
             "STRIP": tiling.strip,
@@ -169,7 +164,7 @@ class DepthwiseWeights:
         for length in _strip_lengths(problem, form.axes[2], form.feature.shape[5], 1):
             for channels in ((4, 2) if sums < _SMALL_FILTER else (2, 4)) if channels_last else (1,):
                 threads_per_team = members * form.result.numel // (sums * channels)
-                most = math.prod(_strips(form, length)) // (4 * members)
+                most = math.prod(_strips(problem, form.positions, length)) // (4 * members)
                 for threads in (1024 * target.multiprocessors, 512 * target.multiprocessors):
                     teams = max(min(threads // max(threads_per_team, 1), most), 1)
                     choices.append(Config(length, channels, teams * members))
@@ -182,7 +177,7 @@ class DepthwiseWeights:
         parts = parts_of(form.result, config.split, problem.dtype)
         if not channels_last:  # neighbouring threads own neighbouring parts
             parts = View.scratch("parts", (*form.result.shape, config.split), parts.dtype).permute(6, 0, 1, 2, *SPACE)
-        members, strips = 1 if channels_last else _WARP, _strips(form, config.strip)
+        members, strips = 1 if channels_last else _WARP, _strips(problem, form.positions, config.strip)
         rows = (
             config.split // members,
             tiling.row_channels,
@@ -196,7 +191,7 @@ class DepthwiseWeights:
             "feature": tiling.strided(feature, wide, tiling.strip.RESULT_VECTOR),
             "parts": tiling.strided(parts, wide),
             "walks": _outer_walks(form.axes, image, feature, False, wide),
-            "strips": walk.position_counts(strips, len(problem.geometry.stride), wide),
+            "strips": _counts(problem, strips, wide),
             "steps": Integer(cdiv(math.prod(strips), config.split), wide=wide),
             "rows": (Integer(rows[0], wide=wide), *map(Constant, rows[1:])),
             "lane_tiles": Constant(tiling.lane_tiles),
@@ -214,5 +209,8 @@ def _tap_rows(form: FilterGradient) -> int:
     return form.axes[1].taps if form.axes[1].taps * form.axes[2].taps <= _SMALL_FILTER else 1
 
 
-def _strips(form: FilterGradient, length: int) -> tuple[int, ...]:
-    return (*form.positions[:3], cdiv(form.positions[3], length))
+def _strips(problem: ConvProblem, positions: tuple[int, ...], length: int) -> tuple[int, ...]:
+    """The grid of strips, in the order that the kernels take them."""
+    samples, depth, height, width = positions
+    plane = (cdiv(width, length), height) if is_channels_last(problem.x) else (height, cdiv(width, length))
+    return samples, depth, *plane

@@ -1,7 +1,8 @@
 """Depthwise convolution on plain multiply-adds, since one channel has no matrix product to offer.
 
 A tile is ROWS by LANES strips. In channels-last tensors the lanes are channels. Otherwise there is one lane, and each
-row has a channel of its own.
+row has a channel of its own. Strips follow each other along the axis that lets the L1 cache serve the most: down the
+image in channels-last tensors, and otherwise across it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import triton.language as tl
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.strips import Strip, joined, load_strip
 from tridnn.tiles.epilogue import DeviceEpilogue, apply_epilogue, load_residual
-from tridnn.tiles.indexing import Strided, address, unravel
+from tridnn.tiles.indexing import Strided, address, successor, unravel
 from tridnn.tiles.overlap import await_predecessor
 from tridnn.tiles.sums import accumulator_type
 
@@ -51,6 +52,8 @@ def depthwise_correlation(
     """One program owns a tile of result strips, of one phase of the outer two axes."""
     row_tile, phase_d, phase_h, lane_tile = unravel(first_program + tl.program_id(0), tiles)
     n, row_channel, d, h, strip = unravel(row_tile * SHAPE.ROWS + tl.arange(0, SHAPE.ROWS)[:, None], rows)
+    if SHAPE.LANES > 1:
+        h, strip = strip, h
     channel, g, k, is_channel = _channels(row_channel, lane_tile, SHAPE)
     phases = (phase_d, phase_h, 0)
     written, is_owned = walk.result_positions(walks, phases, (d, h, 0), (n < rows[0]) & is_channel)
@@ -102,7 +105,7 @@ def depthwise_filter_gradient(
     STRIP: Strip,
     TAP_ROWS: tl.constexpr,
 ) -> None:
-    """One row of a tile owns one part of the sums for TAP_ROWS rows of the filter. Parts take strips in turn."""
+    """A row of a tile owns one part of the sums for TAP_ROWS rows of the filter. A team shares a run of strips."""
     row_tile, lane_tile = unravel(first_program + tl.program_id(0), (1, lane_tiles))
     row = row_tile * SHAPE.ROWS + tl.arange(0, SHAPE.ROWS)[:, None]
     team, row_channel, t, tap_tile, member = unravel(row, rows)
@@ -112,8 +115,13 @@ def depthwise_filter_gradient(
     windows = walk.windows(walks, (0, 0, 0))
     totals = (tl.zeros((SHAPE.ROWS, SHAPE.LANES), parts.base.dtype.element_ty),) * (TAP_ROWS * STRIP.TAPS)
     await_predecessor(SHAPE.EARLY_START)
+    place = unravel(team * steps, strips)
     for step in range(steps):
-        n, d, h, strip = unravel((step * rows[0] + team) * rows[4] + member, strips)
+        if SHAPE.LANES > 1:
+            n, d, strip, h = place
+            place = successor(place, strips)
+        else:
+            n, d, h, strip = unravel((team * steps + step) * rows[4] + member, strips)
         is_strip, index = is_owned & (n < strips[0]), (n, g, k, d, h, strip * STRIP.LENGTH)
         gradients = load_strip(feature, index, walks[2].result_size, is_strip, STRIP.RESULT_STARTS, STRIP.RESULT_VECTOR)
         updated = ()  # type: Any
