@@ -85,7 +85,7 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
         ("CBAInfer -J 2", "no batch norm without a convolution"),
         ("CBAInfer -m 6", "'power' is no activation"),
         ("conv forward bf16 x=1x1x4", "needs x and w"),
-        (f"conv forward bf16 x={'9' * 5000}x1x4 w=1x1x1", "is no tensor"),
+        (f"conv forward bf16 x={'9' * 5000}x1x4 w=1x1x1", "too many digits"),
     ],
     ids=lambda text: text[:30],
 )

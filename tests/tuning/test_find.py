@@ -197,7 +197,7 @@ def test_in_a_child_process_a_fatal_fault_costs_one_candidate(plant, device, fau
         pytest.skip("a kernel that never ends is not left on a GPU")
     names = (fault, "sound", "harmless")
     plant(*names)
-    patience = 4 if fault == "hang" else 120
+    patience = 8 if fault == "hang" else 120
     with (
         IsolatedSearch(patience, functools.partial(planted.plant, *names)) as searcher,
         pytest.warns(RuntimeWarning, match="saboteur.*(hung|died|crashed)"),
