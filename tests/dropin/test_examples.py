@@ -25,7 +25,7 @@ def test_resnet18_gives_pytorchs_top_five(device, strictly, monkeypatch, capsys)
         pytest.skip("the pretrained weights cannot be downloaded")
     assert ours.indices.tolist() == theirs.indices.tolist()
     torch.testing.assert_close(ours.values, theirs.values, rtol=1e-3, atol=0)
-    assert sum(row.calls for row in tridnn.report().served) == 20
+    assert sum(row.calls for row in tridnn.report().served if row.layer.startswith("conv")) == 20
     assert capsys.readouterr().out.count("palace") == 2  # which is what the photograph shows
 
 

@@ -53,13 +53,6 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     return None
 
 
-def served_by_kernels(layer: str, *tensors: Tensor | None) -> bool:
-    """False where the caller must hand the call to PyTorch, which is then counted."""
-    if reason := obstacle(*tensors):
-        fall_back(layer, reason)
-    return reason is None
-
-
 def fall_back(layer: str, reason: str) -> None:
     """Counts a call that PyTorch serves in our place, or refuses it where the options ask for more than that gives."""
     options = current_options()
