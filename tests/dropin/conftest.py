@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ import tridnn
 def fresh_start():
     """Each test begins with an empty report, with exact float32, and ends with PyTorch's own operators."""
     tridnn.report(reset=True)
-    torch.compiler.reset()
+    if "torch._dynamo" in sys.modules:  # importing it takes seconds
+        torch.compiler.reset()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
     tridnn.disable()
