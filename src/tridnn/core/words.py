@@ -1,0 +1,61 @@
+"""The usual text form of a problem: `DIRECTION DTYPE KIND name=value ...`, with defaults left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
+
+# What `--forw` means to the MIOpenDriver commands that have two directions.
+DRIVER_DIRECTIONS = {"0": ["forward", "backward"], "1": ["forward"], "2": ["backward"]}
+
+
+class Words(NamedTuple):
+    direction: str
+    kind: str
+    tensors: Mapping[str, TensorSpec]  # the first lends the line its dtype
+    settings: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        dtype = next(iter(self.tensors.values())).dtype
+        words = [self.direction, DTYPE_NAMES[dtype], self.kind]
+        words += [f"{name}={spec.text(dtype)}" for name, spec in self.tensors.items()]
+        return " ".join(words + [f"{name}={_text(value)}" for name, value in self.settings.items()])
+
+    @staticmethod
+    def read(words: Sequence[str], tensors: Collection[str], settings: Mapping[str, Callable[[str], Any]]) -> Words:
+        """`tensors` names the possible ones, the first of which is required. `settings` gives a reader for each."""
+        if len(words) < 3 or words[1] not in DTYPES:
+            raise InvalidArgumentError(f"expected a direction, one of {', '.join(DTYPES)}, and a kind of layer")
+        direction, type_name, kind, *rest = words
+        given = dict(word.partition("=")[::2] for word in rest)
+        if unknown := given.keys() - {*tensors, *settings}:
+            raise InvalidArgumentError(f"{min(unknown)!r} is none of {', '.join([*tensors, *settings])}")
+        if (required := next(iter(tensors))) not in given:
+            raise InvalidArgumentError(f"{required} is missing, such as {required}=8x64x56x56")
+        specs = {name: TensorSpec.parse(given[name], DTYPES[type_name]) for name in tensors if name in given}
+        values = {name: _value(name, given[name], reader) for name, reader in settings.items() if name in given}
+        return Words(direction, kind, specs, values)
+
+
+def integers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
+
+
+def switch(text: str) -> bool:
+    return bool(("no", "yes").index(text))
+
+
+def _value(name: str, text: str, reader: Callable[[str], Any]) -> Any:
+    try:
+        return reader(text)
+    except ValueError:
+        raise InvalidArgumentError(f"{text!r} is no value for {name}") from None
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ",".join(map(str, value if len(set(value)) > 1 else value[:1])) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,29 @@
+"""Tensors of one shape in as few dimensions as their strides allow, so that a kernel divides less."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tridnn.core.schedule import View
+
+
+def merged(views: Sequence[View], first: int) -> list[View]:
+    """Joins neighbours from dimension `first` on, and leaves at least one there. Elements keep their order."""
+    kept = [dim for dim, size in enumerate(views[0].shape) if dim < first or size > 1]
+    views = [view.permute(*kept).unsqueeze(first, int(len(kept) == first)) for view in views]
+    for dim in reversed(range(first, len(kept) - 1)):
+        if all(view.strides[dim] == view.shape[dim + 1] * view.strides[dim + 1] for view in views):
+            views = [_joined(view, dim) for view in views]
+    return views
+
+
+def _joined(view: View, dim: int) -> View:
+    shape = (*view.shape[:dim], view.shape[dim] * view.shape[dim + 1], *view.shape[dim + 2 :])
+    return replace(view, shape=shape, strides=view.strides[:dim] + view.strides[dim + 1 :])
+
+
+def widest_vector(length: int) -> int:
+    """The most elements, up to eight, in which rows of this length can be read."""
+    return math.gcd(length, 8)
