@@ -20,8 +20,25 @@ from tridnn.primitives.conv.functions import (
 )
 from tridnn.primitives.conv.fused import conv_bias_activation
 from tridnn.primitives.conv.problem import ConvProblem
+from tridnn.primitives.norm.functions import batch_norm, group_norm, instance_norm
+from tridnn.primitives.norm.problem import NormProblem
+from tridnn.primitives.pointwise.functions import elu, gelu, leaky_relu, relu, relu6, sigmoid, silu, softplus, tanh
 from tridnn.primitives.pointwise.problem import PointwiseProblem
+from tridnn.primitives.pool.functions import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tridnn.primitives.pool.problem import PoolProblem
 from tridnn.primitives.rnn.problem import RnnProblem
+from tridnn.primitives.softmax.functions import log_softmax, softmax
+from tridnn.primitives.softmax.problem import SoftmaxProblem
 from tridnn.tuning.redzones import RedzoneAllocator
 
 __version__ = "0.1.0"
@@ -30,10 +47,20 @@ __all__ = [
     "ConvProblem",
     "Graph",
     "LaunchGeometryError",
+    "NormProblem",
     "PointwiseProblem",
+    "PoolProblem",
     "RedzoneAllocator",
     "RnnProblem",
+    "SoftmaxProblem",
     "TridnnError",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -45,12 +72,28 @@ __all__ = [
     "convolution",
     "convolution_backward",
     "disable",
+    "elu",
     "enable",
     "explain",
     "find",
+    "gelu",
+    "group_norm",
+    "instance_norm",
+    "leaky_relu",
+    "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "nn",
     "options",
     "plan",
+    "relu",
+    "relu6",
     "report",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
     "validate_global_work_size",
 ]

@@ -10,11 +10,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from tridnn.core.driver import DriverCommand
 from tridnn.core.epilogue import Activation
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem, Solver
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
 from tridnn.core.trials import Trial, real_values
+from tridnn.primitives.pointwise import driver
 
 BINARY: Mapping[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -24,7 +26,7 @@ BINARY: Mapping[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
-ARITHMETIC: Mapping[str, Callable[..., Tensor]] = {**BINARY, "neg": torch.neg, "exp": torch.exp}
+ARITHMETIC: Mapping[str, Callable[..., Tensor]] = {**BINARY, "neg": torch.neg, "exp": torch.exp, "rsqrt": torch.rsqrt}
 
 Function = Activation | str  # a string names arithmetic
 
@@ -64,6 +66,7 @@ class PointwiseProblem(Problem):
     """
 
     primitive: ClassVar[str] = "pointwise"
+    driver_commands: ClassVar[tuple[str, ...]] = ("activ",)
 
     direction: str
     function: Function
@@ -117,6 +120,8 @@ class PointwiseProblem(Problem):
         inputs = [real_values(spec, generator, deviation=2) for spec in self.operands]
         if self.function == "div":
             inputs[1] += torch.ones_like(inputs[1]).copysign(inputs[1])  # no quotient dwarfs the rest
+        if self.function == "rsqrt":
+            inputs[0] = inputs[0].abs() + 0.125
         yield Trial("real data", inputs, 2**-44 if self.precision == "fp64" else 2**-19, scale=1)
 
     def vendor_call(self, inputs: Sequence[Tensor]) -> Callable[[], object] | None:
@@ -164,6 +169,11 @@ class PointwiseProblem(Problem):
         specs = {name: TensorSpec.parse(text, DTYPES[type_name]) for name, text in given.items()}
         operands = tuple(specs[name] for name in names)
         return cls(direction, function, operands, specs.get("result") or usual_result(operands))
+
+    @classmethod
+    def from_driver(cls, command: DriverCommand) -> Sequence[PointwiseProblem]:
+        directions, activation, x = driver.read(command)
+        return [cls(each, activation, (x,) * len(operand_names(each, activation)), x) for each in directions]
 
     def __str__(self) -> str:
         dtype, unusual = self.operands[0].dtype, self.result != usual_result(self.operands)

@@ -63,6 +63,8 @@ def map_elements(
         value = a * -1
     elif OPERATION == "exp":
         value = tl.exp(a)
+    elif OPERATION == "rsqrt":
+        value = 1 / tl.sqrt(a) if DOUBLE else tl.div_rn(1.0, tl.sqrt_rn(a))
     elif OPERATION == "forward":
         value = activate(a, activation)
     else:

@@ -1,0 +1,1 @@
+"""Batch, group and instance normalisation, with an optional residual and activation."""

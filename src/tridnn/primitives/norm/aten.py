@@ -1,0 +1,100 @@
+"""aten's normalisation operators, as the dispatcher hands them over beneath autograd.
+
+A function whose name ends in `call` gives the arguments that `ops` takes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.planner.layers import Operand, is_channels_last, runs_eagerly
+from tridnn.primitives.norm import functions, ops
+from tridnn.primitives.norm.problem import Normalization
+
+
+def _check_dtypes(x: Tensor, *parameters: Operand) -> None:
+    """We take any mixture, and PyTorch does not."""
+    for each in parameters:
+        if each is not None and each.dtype != x.dtype and (each.dtype != torch.float32 or x.itemsize != 2):
+            raise InvalidArgumentError(f"a parameter is {each.dtype}, and the input {x.dtype}")
+
+
+def batch_norm_call(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> tuple[Any, ...]:
+    mean, variance, training, momentum, eps = rest
+    _check_dtypes(x, weight, bias, mean, variance)
+    layer = Normalization("batch", 1, eps, momentum) if training else Normalization("running", 1, eps)
+    return layer, x, weight, bias, None, mean, variance
+
+
+def batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    y, *saved = ops.forward(*batch_norm_call(*arguments))
+    return y, *(saved or (y.new_empty(0, dtype=arguments[3].dtype) for _ in ("mean", "invstd")))
+
+
+def cudnn_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    return *batch_norm(*arguments), arguments[0].new_empty(0, dtype=torch.uint8)
+
+
+def batch_norm_backward_call(dy: Tensor, x: Tensor, weight: Operand, *rest: Any) -> tuple[Any, ...]:
+    running_mean, running_var, mean, invstd, training, eps, wanted = rest
+    layer = Normalization("batch" if training else "running", 1, eps, 0.1, "identity", wanted[1] or wanted[2])
+    if training:
+        return layer, x, weight, None, None, None, None, dy, mean, invstd
+    return layer, x, weight, None, None, running_mean, running_var, dy, None, None
+
+
+def batch_norm_backward(*arguments: Any) -> tuple[Operand, ...]:
+    return _wanted(ops.backward(*batch_norm_backward_call(*arguments)), arguments[-1])
+
+
+def as_native(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For the arguments of cuDNN's and MIOpen's backward operators, which are only called in training."""
+    return lambda x, dy, *rest: backward(dy, x, *rest[:5], True, rest[5], (True, True, True))
+
+
+def group_norm_call(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> tuple[Any, ...]:
+    samples, channels, _, groups, eps = rest
+    _check_dtypes(x, weight, bias)
+    if x.shape[:2] != (samples, channels):
+        raise InvalidArgumentError(f"the input has shape {tuple(x.shape)}, and not {samples} by {channels}")
+    return Normalization("group", groups, eps), x, weight, bias, None, None, None
+
+
+def group_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    """PyTorch keeps the statistics in the dtype of the parameters, and its derivatives count on that."""
+    y, *saved = ops.forward(*group_norm_call(*arguments))
+    dtype = next(each.dtype for each in (*arguments[1:3], y) if each is not None)
+    return y, *(each.view(len(y), -1).to(dtype) for each in saved)
+
+
+def group_norm_backward_call(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> tuple[Any, ...]:
+    weight, *_, groups, wanted = rest
+    layer = Normalization("group", groups, parameter_gradients=wanted[1] or wanted[2])
+    return layer, x, weight, None, None, None, None, dy, mean.flatten(), invstd.flatten()
+
+
+def group_norm_backward(*arguments: Any) -> tuple[Operand, ...]:
+    return _wanted(ops.backward(*group_norm_backward_call(*arguments)), arguments[-1])
+
+
+def would_convert(x: Tensor, groups: int, weight: Operand = None, bias: Operand = None, *_: Any) -> bool:
+    """Whether PyTorch's `group_norm` would copy a tensor that we can read as it is, or round the statistics."""
+    if not (x.dim() > 2 and runs_eagerly(x, weight, bias) and x.is_floating_point()):
+        return False
+    widens = x.is_cuda and torch.is_autocast_enabled("cuda")
+    allowed = (torch.float32, x.dtype) if widens and x.itemsize == 2 else (x.dtype,)
+    fits = all(each is None or each.dtype in allowed for each in (weight, bias))
+    return fits and (x.itemsize == 2 or (x.dim() > 3 and not x.is_contiguous() and is_channels_last(x)))
+
+
+def whole_group_norm(x: Tensor, groups: int, weight: Operand = None, bias: Operand = None, *rest: Any) -> Tensor:
+    return functions.group_norm(x if x.dim() > 3 else x.contiguous(), groups, weight, bias, *rest[:1])
+
+
+def _wanted(found: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Operand, ...]:
+    return tuple(found[place] if is_wanted else None for place, is_wanted in enumerate(wanted))

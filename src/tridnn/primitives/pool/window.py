@@ -1,0 +1,82 @@
+"""A pooling layer's settings, with PyTorch's rules for them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tridnn.core.errors import InvalidArgumentError
+
+Sizes = int | Sequence[int]
+
+
+class Window(NamedTuple):
+    """`mode` is "max", "average" or "adaptive". For the last, `size` is that of the output."""
+
+    mode: str
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor: int | None = None
+
+    @staticmethod
+    def of(
+        mode: str,
+        rank: int,
+        size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor: int | None = None,
+    ) -> Window:
+        if mode not in ("max", "average", "adaptive"):
+            raise InvalidArgumentError(f"the mode must be max, average or adaptive, not {mode!r}")
+        if not 1 <= rank <= 3:
+            raise InvalidArgumentError(f"pooling has 1 to 3 spatial dimensions, not {rank}")
+        size = _per_axis("output_size" if mode == "adaptive" else "kernel_size", size, rank, 1)
+        stride = size if stride is None or stride in ((), []) else _per_axis("stride", stride, rank, 1)
+        padding, dilation = _per_axis("padding", padding, rank, 0), _per_axis("dilation", dilation, rank, 1)
+        if any(2 * pad > taps for pad, taps in zip(padding, size, strict=True)):
+            raise InvalidArgumentError(f"padding {padding} must be at most half of kernel_size {size}")
+        if divisor == 0:
+            raise InvalidArgumentError("divisor_override must not be zero")
+        if mode != "max" and max(dilation) > 1:
+            raise InvalidArgumentError("only max pooling has a dilation")
+        return Window(mode, size, stride, padding, dilation, bool(ceil_mode), bool(count_include_pad), divisor)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple((taps - 1) * step + 1 for taps, step in zip(self.size, self.dilation, strict=True))
+
+    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if len(shape) != len(self.size) + 2 or 0 in shape:
+            raise InvalidArgumentError(
+                f"the input must have samples, channels and {len(self.size)} more dimensions, none empty: not {shape}"
+            )
+        if self.mode == "adaptive":
+            return (*shape[:2], *self.size)
+        image = tuple(map(self._windows, shape[2:], self.extents, self.stride, self.padding))
+        if min(image) < 1:
+            raise InvalidArgumentError(f"a window of {self.extents} does not fit the padded input {shape[2:]}")
+        return (*shape[:2], *image)
+
+    def _windows(self, size: int, extent: int, stride: int, padding: int) -> int:
+        last = (size + 2 * padding - extent + (stride - 1) * self.ceil_mode) // stride
+        starts_past_input = self.ceil_mode and last * stride >= size + padding
+        return last + 1 - starts_past_input
+
+
+def _per_axis(name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
+    try:
+        values = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    except TypeError:
+        values = ()
+    if len(values) not in (1, rank) or min(values) < least:
+        raise InvalidArgumentError(f"{name} must be one integer or {rank}, each at least {least}, not {given!r}")
+    return values * (rank // len(values))

@@ -1,0 +1,56 @@
+"""Every solver on every kind of layer: inside redzones, on poisoned memory, against float64."""
+
+import pytest
+
+import tridnn
+from support.compiling import ARCHITECTURES
+from support.conformance import compile_each_solver, verify_each_solver
+from tridnn.core.problem import Problem
+
+AFFINE = "weight=24:fp32 bias=24:fp32"
+RUNNING = "running_mean=24:fp32 running_var=24:fp32"
+LAYERS = [
+    f"bf16 batch x=5x24x9x11:last {AFFINE} {RUNNING}",
+    f"fp16 batch x=5x24x7x7 {AFFINE} residual=5x24x7x7:last activation=relu",
+    "fp32 batch x=3x2x4x30x30 eps=0.01 parameter_gradients=no",
+    "fp64 batch x=70x5 weight=5 running_mean=5 running_var=5 momentum=0.3",
+    "fp32 batch x=3x4x5x6:400,90,14,2:misaligned bias=4:2 activation=silu",
+    f"bf16 running x=3x24x50:last {AFFINE} {RUNNING} residual=3x24x50:last activation=relu,upper:6",
+    f"fp32 running x=2x24x3x3 {RUNNING} parameter_gradients=no",
+    f"bf16 group x=2x24x13x13:last {AFFINE} groups=3 result=2x24x13x13:last:fp32",
+    f"fp16 group x=3x24x6x6 {AFFINE} groups=4 activation=gelu",
+    "fp32 group x=2x3x3x40x40 weight=3 groups=3",
+    f"bf16 batch x=33x24x3x5 {AFFINE} {RUNNING} activation=relu",
+    "fp32 batch x=32x8x3x3:200,20,5,1 weight=8 parameter_gradients=no",
+    f"fp16 running x=32x24x3 {AFFINE} {RUNNING}",
+    "fp32 group x=1x600x3 groups=1",
+]
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_solver(layer, direction, device):
+    verify_each_solver(f"norm {direction} {layer}", device)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.smoke] * (a == "sm_90")) for a in ARCHITECTURES])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_each_solver_compiles(direction, arch):
+    assert len(compile_each_solver(f"norm {direction} {LAYERS[0]} activation=relu", arch)) == 2
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_flat_walk_with_wide_indices_compiles(direction):
+    assert compile_each_solver(f"norm {direction} bf16 batch x=40000x24x55x55 {AFFINE}", "sm_90")
+
+
+@pytest.mark.parametrize("layer", ["256x56x56:last groups=32", "320x64x64 groups=32", "8x64x64x64 groups=8"])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_every_batch_can_keep_to_one_order(layer, direction):
+    problems = [Problem.parse(f"norm {direction} bf16 group x={batch}x{layer}") for batch in (1, 7, 500)]
+    with tridnn.options(batch_invariant=True):
+        chosen = [tridnn.explain(problem, "sm_90")[0] for problem in problems]
+    assert not any(each.refusal for each in chosen)
+    assert len({each.schedule.order for each in chosen}) == 1
