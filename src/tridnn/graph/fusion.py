@@ -1,4 +1,4 @@
-"""From nodes to steps. A convolution takes the pointwise nodes that follow it into its epilogue."""
+"""From nodes to steps. A convolution or a batch norm takes the nodes that follow it into its epilogue."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import torch
 from tridnn.core.epilogue import Activation, Epilogue
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import TensorSpec
-from tridnn.graph.nodes import ConvolutionNode, Node, PointwiseNode
+from tridnn.graph.folding import Vector, folded
+from tridnn.graph.nodes import BatchNormNode, ConvolutionNode, Node, PointwiseNode
 from tridnn.graph.validation import Tensors, widened_inputs
 from tridnn.primitives.conv.problem import ConvProblem
+from tridnn.primitives.norm.problem import NormProblem
 from tridnn.primitives.pointwise.problem import PointwiseProblem, expanded
 
 
@@ -36,8 +38,24 @@ class _Chain:
     """A node, and what its epilogue has absorbed so far."""
 
     nodes: list[Node]
-    uids: dict[str, int] = field(default_factory=dict)
+    uids: dict[str, Hashable] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)  # the fields of an Epilogue
+    preparation: list[Step] = field(default_factory=list)
+
+    def fold(self, node: BatchNormNode, tensors: Tensors) -> bool:
+        """Takes a batch norm of a convolution's result, which must not have a residual or an activation yet."""
+        head, is_of_result = self.nodes[0], node.inputs[0] == self.nodes[-1].output
+        if not isinstance(head, ConvolutionNode) or not is_of_result or self.parts.keys() - {"scale", "bias"}:
+            return False
+        before = {part: Vector(self.uids[part], spec) for part, spec in self.parts.items()}
+        vectors, arithmetic = folded(
+            node, tensors, before, torch.float64 if _is_double(head, tensors) else torch.float32
+        )
+        for part, vector in vectors.items():
+            self.uids[part], self.parts[part] = vector
+        self.preparation += [Step((node,), *each) for each in arithmetic]
+        self.nodes.append(node)
+        return True
 
     def absorb(self, node: PointwiseNode, tensors: Tensors) -> bool:
         """Takes a node that reads the chain's result, if `activation(sum * scale + bias + residual)` has room."""
@@ -50,7 +68,7 @@ class _Chain:
         elif function in ("add", "mul"):
             (other,) = (uid for uid in node.inputs if uid != result.uid)
             spec = expanded(tensors[other].spec, result.dims)
-            per_channel = _per_channel(spec)
+            per_channel = _per_channel(spec) if isinstance(self.nodes[0], ConvolutionNode) else None
             if per_channel and function == "mul" and not self.parts:
                 part = "scale"
             elif per_channel and function == "add" and "bias" not in self.parts:
@@ -80,13 +98,17 @@ def fuse(order: Sequence[Node], tensors: Tensors) -> list[Step]:
 
 
 def _extends(chain: _Chain | None, node: Node, readers: Mapping[int, list[Node]], tensors: Tensors) -> bool:
-    if chain is None or not isinstance(node, PointwiseNode):
+    if chain is None or not isinstance(node, PointwiseNode | BatchNormNode):
         return False
     head, result = chain.nodes[0], tensors[chain.nodes[-1].output]
-    has_epilogue = isinstance(head, ConvolutionNode) and head.direction != "backward_weights"
+    has_epilogue = isinstance(head, BatchNormNode) or (
+        isinstance(head, ConvolutionNode) and head.direction != "backward_weights"
+    )
     is_private = result.virtual and len(readers[result.uid]) == 1
     keeps_precision = _is_double(head, tensors) or not _is_double(node, tensors)
-    return has_epilogue and is_private and keeps_precision and chain.absorb(node, tensors)
+    if not (has_epilogue and is_private and keeps_precision):
+        return False
+    return chain.fold(node, tensors) if isinstance(node, BatchNormNode) else chain.absorb(node, tensors)
 
 
 def _is_double(node: Node, tensors: Tensors) -> bool:
@@ -108,7 +130,14 @@ def _steps(chain: _Chain, tensors: Tensors) -> Iterator[Step]:
         if spec != declared:
             yield Step((), PointwiseProblem("forward", Activation(), (declared,), spec), (uid,), reads[-1])
     problem = head.problem(inputs, output.spec)
-    if chain.parts:
+    yield from chain.preparation
+    if isinstance(head, BatchNormNode):
+        assert isinstance(problem, NormProblem)
+        layer = problem.layer._replace(activation=str(chain.parts.pop("activation", Activation())))
+        problem = NormProblem.of("forward", layer, {**problem.inputs, **chain.parts}, output.spec)
+        keys = dict(zip(head.roles, reads, strict=False)) | chain.uids
+        reads = [keys[name] for name in problem.inputs]
+    elif chain.parts:
         assert isinstance(problem, ConvProblem)
         problem = replace(_as_forward(problem), epilogue=Epilogue(**chain.parts))
         reads += [chain.uids[part] for part in problem.epilogue.operands]

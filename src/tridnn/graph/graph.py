@@ -20,7 +20,7 @@ from tridnn.graph import hipdnn
 from tridnn.graph.blame import blamed_on
 from tridnn.graph.explanation import Explanation, choose_step, explain_step
 from tridnn.graph.fusion import fuse
-from tridnn.graph.nodes import OPERATIONS, ConvolutionNode, Node, PointwiseNode, node_label, with_groups
+from tridnn.graph.nodes import OPERATIONS, BatchNormNode, ConvolutionNode, Node, PointwiseNode, node_label, with_groups
 from tridnn.graph.places import Place, device_of, obstacle, resolve_place
 from tridnn.graph.plan import AbsentTargetPlan, GraphPlan
 from tridnn.graph.tensors import GraphTensor
@@ -33,7 +33,7 @@ from tridnn.primitives.pointwise.problem import usual_result
 
 
 class Graph:
-    """Convolutions and pointwise operations over tensors, which calls take and return by uid.
+    """Convolutions, batch norms and pointwise operations over tensors, which calls take and return by uid.
 
     A node's result is a new virtual tensor, which `output` hands to the caller; or `out` names the tensor to write.
     """
@@ -104,6 +104,32 @@ class Graph:
     def conv_backward_weights(self, x: int, dy: int, w_dims: Sequence[int] | None = None, **settings: Any) -> int:
         """The gradient of a filter with `w_dims`, or with those of `out`."""
         return self._convolution("backward_weights", (x, dy), w_dims, **settings)
+
+    def batch_norm(
+        self,
+        x: int,
+        mean: int,
+        variance: int,
+        scale: int,
+        bias: int,
+        eps: float = 1e-5,
+        *,
+        name: str = "",
+        out: int | None = None,
+    ) -> int:
+        """At inference: `(x - mean) / sqrt(variance + eps) * scale + bias`, with one value of each per channel."""
+        name = name or f"batch_norm_{len(self._nodes)}"
+        operands: tuple[int, ...] = (x, mean, variance, scale, bias)
+        with blamed_on(node_label(name, len(self._nodes))):
+            given = [look_up(uid, self._tensors).spec for uid in operands]
+        is_double, before = any(spec.dtype == torch.float64 for spec in given), dict(self._tensors)
+        try:
+            operands += (self.scalar(eps, torch.float64 if is_double else torch.float32, name=f"{name}_eps"),)
+            node = functools.partial(BatchNormNode, eps=eps)
+            return self._add(node, name, operands, given[0].densified(), out, given[0].dtype)
+        except InvalidArgumentError:
+            self._tensors = before
+            raise
 
     def pointwise(
         self, operation: str, *operands: int, name: str = "", out: int | None = None, **parameters: float
@@ -211,14 +237,20 @@ class Graph:
         return self._add(node, name, operands, first.densified(dims), out)
 
     def _add(
-        self, make: Callable[..., Node], name: str, operands: tuple[int, ...], result: TensorSpec, out: int | None
+        self,
+        make: Callable[..., Node],
+        name: str,
+        operands: tuple[int, ...],
+        result: TensorSpec,
+        out: int | None,
+        dtype: torch.dtype | None = None,
     ) -> int:
         """A call that fails leaves the graph as it was."""
         new = {}
         if out is None:
             inputs = [self._tensors[uid] for uid in operands]
             dtypes = [each.dtype for each in inputs if each.value is None] or [each.dtype for each in inputs]
-            out, dtype = self._free_uid(), functools.reduce(torch.promote_types, dtypes)
+            out, dtype = self._free_uid(), dtype or functools.reduce(torch.promote_types, dtypes)
             new[out] = GraphTensor(out, result.shape, result.strides, dtype, virtual=True, name=name)
         is_double = any(self._tensors[uid].dtype == torch.float64 for uid in operands)
         compute_dtype = torch.float64 if is_double else torch.float32

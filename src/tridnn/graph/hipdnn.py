@@ -11,7 +11,7 @@ import torch
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.graph.blame import blamed_on
-from tridnn.graph.nodes import PARAMETERS, ConvolutionNode, Node, PointwiseNode, node_label
+from tridnn.graph.nodes import PARAMETERS, BatchNormNode, ConvolutionNode, Node, PointwiseNode, node_label
 from tridnn.graph.tensors import GraphTensor
 from tridnn.graph.validation import MAX_NODES
 from tridnn.primitives.conv.geometry import Geometry
@@ -29,6 +29,10 @@ _CONVOLUTIONS = {
     "ConvolutionFwdAttributes": "forward",
     "ConvolutionBwdAttributes": "backward_data",
     "ConvolutionWrwAttributes": "backward_weights",
+}
+_BATCH_NORMS = {
+    "BatchnormInferenceAttributes": ("x", "mean", "inv_variance", "scale", "bias"),
+    "BatchnormInferenceAttributesVarianceExt": ("x", "mean", "variance", "scale", "bias", "epsilon"),
 }
 _POINTWISE = "PointwiseAttributes"
 _POINTWISE_INPUTS = ("in_0", "in_1", "in_2")
@@ -150,7 +154,7 @@ def _uid(operands: Json, role: str) -> int:
 
 def _read_node(entry: Json, position: int, graph: _Graph) -> Node:
     with blamed_on(node_label(entry.get("name", ""), position)):
-        if entry.get("type") not in (known := (*_CONVOLUTIONS, _POINTWISE)):
+        if entry.get("type") not in (known := (*_CONVOLUTIONS, *_BATCH_NORMS, _POINTWISE)):
             raise InvalidArgumentError(f"tridnn has no node of type {entry.get('type')!r}; it has {', '.join(known)}")
         given = _converted(entry, _Node)
         shared: Json = {
@@ -159,6 +163,8 @@ def _read_node(entry: Json, position: int, graph: _Graph) -> Node:
             "compute_dtype": _dtype(given.compute_data_type, graph.compute_data_type),
             "other_keys": _without(entry, _Node.__struct_fields__),
         }
+        if given.type in _BATCH_NORMS:
+            return _read_batch_norm(given, shared, graph)
         return (_read_pointwise if given.type == _POINTWISE else _read_convolution)(given, shared)
 
 
@@ -172,6 +178,16 @@ def _read_convolution(given: _Node, shared: Json) -> Node:
     read, written = OPERANDS[direction]
     inputs, output = tuple(_uid(given.inputs, role) for role in read), _uid(given.outputs, written)
     return ConvolutionNode(inputs=inputs, output=output, direction=direction, geometry=geometry, **shared)
+
+
+def _read_batch_norm(given: _Node, shared: Json, graph: _Graph) -> Node:
+    inputs, eps = tuple(_uid(given.inputs, role) for role in _BATCH_NORMS[given.type]), None
+    if "epsilon" in _BATCH_NORMS[given.type]:
+        with blamed_on("epsilon must be a scalar with a value"):
+            eps = _converted(
+                next((each.get("value") for each in graph.tensors if each.get("uid") == inputs[-1]), None), float
+            )
+    return BatchNormNode(inputs=inputs, output=_uid(given.outputs, "y"), eps=eps, **shared)
 
 
 def _read_pointwise(given: _Node, shared: Json) -> Node:
@@ -201,6 +217,9 @@ def _write_node(node: Node) -> Json:
         )
         body = {"inputs": _uids(read, node.inputs), "outputs": _uids([written], [node.output])}
         body["parameters"] = msgspec.structs.asdict(parameters)
+    elif isinstance(node, BatchNormNode):
+        kind, roles = next(each for each in _BATCH_NORMS.items() if len(each[1]) == len(node.inputs))
+        body = {"inputs": _uids(roles, node.inputs), "outputs": _uids(["y"], [node.output])}
     else:
         assert isinstance(node, PointwiseNode)
         kind, uids = _POINTWISE, _uids((*_POINTWISE_INPUTS, "axis"), (*node.inputs, None, None, None))

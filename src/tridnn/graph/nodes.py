@@ -15,6 +15,7 @@ from tridnn.core.problem import Problem
 from tridnn.core.tensors import TensorSpec
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.problem import OPERANDS, ConvProblem, allows_tf32
+from tridnn.primitives.norm.problem import Normalization, NormProblem
 from tridnn.primitives.pointwise.problem import Function, PointwiseProblem, operand_names
 
 # hipDNN's name for each activation, and its names for that activation's parameters; then ours.
@@ -91,6 +92,35 @@ def with_groups(geometry: Geometry, x: Sequence[int], w: Sequence[int]) -> Geome
     if x[1] % w[1]:
         raise InvalidArgumentError(f"the channels in the input's dims {x} are no multiple of those in the filter's {w}")
     return geometry._replace(groups=x[1] // w[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNormNode(Node):
+    """At inference. It reads x, the mean, the inverse deviation, the scale and the bias.
+
+    With `eps`, the third is the variance, and a sixth is the scalar that holds `eps`.
+    """
+
+    eps: float | None = None
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """What a NormProblem calls the inputs."""
+        return "x", *(("mean", "invstd") if self.eps is None else ("running_mean", "running_var")), "weight", "bias"
+
+    def input_dtypes(self, declared: Sequence[torch.dtype]) -> Sequence[torch.dtype]:
+        return [torch.float64 if torch.float64 in (self.compute_dtype, *declared) else declared[0], *declared[1:]]
+
+    @staticmethod
+    def vector(spec: TensorSpec) -> TensorSpec:
+        if len(spec.shape) > 1 and spec.shape[1] != spec.numel:
+            raise InvalidArgumentError(f"dims {spec.shape} are not one value per channel, such as (1, 64, 1, 1)")
+        return spec.permute(1) if len(spec.shape) > 1 else spec
+
+    def problem(self, inputs: Sequence[TensorSpec], output: TensorSpec) -> NormProblem:
+        given = dict(zip(self.roles, (inputs[0], *map(self.vector, inputs[1:5])), strict=True))
+        layer = Normalization("running") if self.eps is None else Normalization("running", eps=self.eps)
+        return NormProblem.of("forward", layer, given, output)
 
 
 @dataclass(frozen=True, kw_only=True)
