@@ -38,6 +38,7 @@ _SAMPLE_LAYERS = (
     "fp16 x=2x64x8x8 w=64x64x3x3 padding=1",
     "fp16 x=2x64x8x8 w=64x1x3x3 padding=1 groups=64",
     "fp16 x=2x64x8x8 w=64x64x1x1",
+    "tf32 x=16x32x4x4 w=32x32x3x3 padding=1",
 )
 
 
