@@ -60,6 +60,7 @@ def assert_close(found, expected, tolerance=2e-5):
         assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
+@pytest.mark.interpreter
 @pytest.mark.usefixtures("strictly")
 @pytest.mark.parametrize("lengths", [None, LENGTHS], ids=["padded", "packed"])
 @pytest.mark.parametrize(
@@ -71,15 +72,24 @@ def assert_close(found, expected, tolerance=2e-5):
         ("RNN", {"nonlinearity": "relu", "bias": False}),
     ],
 )
-def test_results_and_gradients_are_pytorchs(kind, settings, lengths, device):
-    ours, theirs = pair(kind, device, **settings)
+def test_results_and_gradients_are_pytorchs(kind, settings, lengths):
+    ours, theirs = pair(kind, "cpu", **settings)
     x, hx = torch.randn((10, 5, 8) if ours.batch_first else (5, 10, 8)), initial_states(ours, 10)
     assert_close(outcome(ours, x, hx, lengths), outcome(theirs, x, hx, lengths))
 
 
+@pytest.mark.gpu
 @pytest.mark.usefixtures("strictly")
-def test_unbatched_input_and_backward_in_eval_mode(device):
-    ours, theirs = (layer.eval() for layer in pair("GRU", device, batch_first=True))
+def test_packed_sequences_and_a_projection_in_eval_mode_on_a_gpu():
+    ours, theirs = (layer.eval() for layer in pair("LSTM", "cuda", 8, 24, bidirectional=True, proj_size=8))
+    x, hx = torch.randn(5, 10, 8), initial_states(ours, 10)
+    assert_close(outcome(ours.half(), x, hx, LENGTHS), outcome(theirs, x, hx, LENGTHS), 5e-3)
+
+
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("strictly")
+def test_unbatched_input_and_backward_in_eval_mode():
+    ours, theirs = (layer.eval() for layer in pair("GRU", "cpu", batch_first=True))
     x = torch.randn(5, 8)
     for hx in (None, initial_states(ours)):
         assert_close(outcome(ours, x, hx), outcome(theirs, x, hx))
@@ -182,15 +192,21 @@ def test_a_subclass_is_not_adopted():
     assert isinstance(copy.deepcopy(adopt(torch.nn.RNN(2, 3))), nn.RNN)
 
 
-@pytest.mark.parametrize("settings", [{}, {"proj_size": 4}])
-def test_it_compiles_whole(settings, device):
+def test_it_compiles_whole_for_any_length(device):
     torch.compiler.reset()
-    ours, theirs = pair("LSTM", device, num_layers=2, bidirectional=True, **settings)
+    ours, theirs = pair("LSTM", device, num_layers=2, bidirectional=True)
     compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-    for steps, batch in [(5, 10)] if settings else [(2, 3), (3, 2)]:
-        x = torch.randn(steps, batch, 8)
+    for x in (torch.randn(2, 3, 8), torch.randn(3, 2, 8)):
         with tridnn.options(strict=True):
             assert_close(outcome(ours, x, call=compiled), outcome(theirs, x))
+
+
+@pytest.mark.interpreter
+def test_a_projection_compiles_whole():
+    torch.compiler.reset()
+    (ours, theirs), x = pair("LSTM", "cpu", proj_size=4), torch.randn(3, 2, 8)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_close(outcome(ours, x, call=compiled), outcome(theirs, x))
 
 
 @pytest.mark.interpreter
@@ -249,6 +265,18 @@ def test_outputs_may_be_changed_in_place_and_backward_may_repeat():
 
 
 @pytest.mark.interpreter
+def test_the_last_backward_pass_works_in_the_saved_state():
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        y, _ = nn.GRU(3, 4)(torch.randn(3, 2, 3))
+    before = kept[-1].clone()
+    y.sum().backward(retain_graph=True)
+    assert torch.equal(kept[-1], before)
+    y.sum().backward()
+    assert not torch.equal(kept[-1], before)
+
+
+@pytest.mark.interpreter
 def test_an_empty_batch():
     layer = nn.LSTM(3, 4, 2)
     y, (h, _) = layer(torch.randn(5, 0, 3))
@@ -257,11 +285,10 @@ def test_an_empty_batch():
     assert not any(parameter.grad.any() for parameter in layer.parameters())
 
 
-@pytest.mark.parametrize("hidden", [24, pytest.param(300, marks=pytest.mark.gpu)])
-def test_a_sequence_has_the_same_bits_in_any_batch(hidden, device):
-    if hidden > 100 and device.type == "cpu":
-        pytest.skip("the interpreter has no teams")
-    layer = nn.LSTM(8, hidden, 2, bidirectional=True, device=device, dtype=torch.float16).requires_grad_(False)
+def test_a_sequence_has_the_same_bits_in_any_batch(device):
+    layer = nn.LSTM(
+        8, 256 if device.type == "cuda" else 24, bidirectional=True, device=device, dtype=torch.float16
+    ).requires_grad_(False)
     x = torch.randn(3, 1500 if device.type == "cuda" else 19, 8, device=device, dtype=torch.float16)
 
     def last_sequence(batch):

@@ -109,7 +109,7 @@ def test_sizes_are_exact_past_32_bits():
     assert RnnProblem.parse(LARGE.format("inference")).saved_bytes == 0
     longer = LARGE.replace("600", "60000").format("backward_data")
     states = 2 * 4 * 2 * 1000 * 128 * 4
-    assert chosen(longer, "sm_80").workspace_bytes == 2 * 100 * units * (4 + 1) + states
+    assert chosen(longer, "sm_80").workspace_bytes == 2 * 100 * units + states
 
 
 def test_a_workspace_limit_is_met_in_chunks_with_the_same_order():
@@ -129,13 +129,18 @@ def test_odd_hidden_sizes_are_on_the_fast_solvers(hidden, solver, direction):
     assert chosen(f"rnn {direction} fp16 lstm steps=50 batch=20 input=30 hidden={hidden}").solver == solver
 
 
+def test_a_batch_that_would_take_teams_many_turns_goes_stepwise():
+    text = "rnn backward fp16 lstm steps=50 batch={} input=30 hidden=1024"
+    assert [chosen(text.format(batch)).solver for batch in (16, 512)] == ["team", "stepwise"]
+
+
 @given(st.integers(1, 1600), st.integers(1, 700), st.integers(1, 140), st.sampled_from(DIRECTIONS[:3]))
 def test_a_team_launches_only_where_all_of_it_fits(hidden, batch, multiprocessors, direction):
     problem = RnnProblem.parse(f"rnn {direction} bf16 gru steps=1 batch={batch} input=8 hidden={hidden} bidirectional")
     (team,) = (solver for solver in problem.solvers()[direction] if solver.name == "team")
     target = replace(Target.named("sm_80"), multiprocessors=multiprocessors)
     for config in () if team.refusal(problem, target) else team.configs(problem, target)[:2]:
-        launches = [each for each in team.schedule(problem, target, config).launches if each.name.startswith("team")]
+        launches = [each for each in team.schedule(problem, target, config).launches if "team" in each.name]
         members = -(-hidden // config.units)
         assert all(each.cooperative and each.grid[0] <= multiprocessors for each in launches)
         assert all(each.grid[0] % members == 0 for each in launches)

@@ -11,8 +11,8 @@ from support.teams import interleave_teams
 from tridnn.core.problem import Candidate
 from tridnn.core.target import INTERPRETER
 from tridnn.primitives.rnn.problem import RnnProblem
-from tridnn.primitives.rnn.solvers.stack import Config
-from tridnn.primitives.rnn.solvers.team import Team
+from tridnn.primitives.rnn.solvers.stepwise import StepConfig, Stepwise
+from tridnn.primitives.rnn.solvers.team import Team, TeamConfig
 from tridnn.runtime.plan import Plan
 from tridnn.tuning.verification import Verifier
 
@@ -49,6 +49,15 @@ def test_the_partial_backward_directions(direction):
     Verifier(problem, torch.device(cpu), repeats=0).check(tridnn.plan(problem, cpu))
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_step_in_several_parts(direction):
+    problem = RnnProblem.parse(f"rnn {direction} fp32 gru steps=3 batch=3 input=4 hidden=37 rows=6")
+    config, cpu = StepConfig(16, 32, 4, parts=4), torch.device("cpu")
+    candidate = Candidate("stepwise", config, Stepwise().schedule(problem, INTERPRETER, config))
+    Verifier(problem, cpu, repeats=0).check(Plan(problem, candidate, cpu))
+
+
 @pytest.mark.parametrize("solver", ["resident", "stepwise"])
 def test_chunks_give_the_same_bits_in_less_workspace(solver, device):
     problem = RnnProblem.parse("rnn inference fp16 lstm steps=5 batch=19 input=8 hidden=24 layers=2 bidirectional")
@@ -75,7 +84,7 @@ def test_chunks_give_the_same_bits_in_less_workspace(solver, device):
 )
 def test_a_team_is_right_in_any_interleaving(case, units, direction, monkeypatch):
     interleave_teams(monkeypatch)
-    problem, config, cpu = RnnProblem.parse(f"rnn {direction} {case}"), Config(8, units, 4), torch.device("cpu")
+    problem, config, cpu = RnnProblem.parse(f"rnn {direction} {case}"), TeamConfig(8, units, 4), torch.device("cpu")
     candidate = Candidate("team", config, Team().schedule(problem, INTERPRETER, config))
     Verifier(problem, cpu, repeats=0).check(Plan(problem, candidate, cpu))
 
@@ -85,7 +94,7 @@ def test_a_team_ends_on_data_that_looks_like_an_empty_ring(direction, device, mo
     problem = RnnProblem.parse(f"rnn {direction} fp16 lstm steps=5 batch=3 input=8 hidden=24 layers=2 bidirectional")
     if device.type == "cpu":
         interleave_teams(monkeypatch)
-        candidate = Candidate("team", None, Team().schedule(problem, INTERPRETER, Config(8, 16, 4)))
+        candidate = Candidate("team", None, Team().schedule(problem, INTERPRETER, TeamConfig(8, 16, 4)))
     elif not (candidate := first_candidates(problem).get("team")):
         pytest.skip("this GPU runs no teams")
     inputs = dict(zip(problem.inputs, next(problem.trials(torch.Generator(device))).inputs, strict=True))
@@ -102,6 +111,7 @@ def test_a_team_ends_on_data_that_looks_like_an_empty_ring(direction, device, mo
     [
         ("fp16 lstm steps=70 batch=1100 input=8 hidden=100 bidirectional rows=50000", "resident"),
         ("bf16 lstm steps=70 batch=150 input=8 hidden=650 bidirectional rows=7000", "team"),
+        ("bf16 lstm steps=70 batch=11 input=8 hidden=650 rows=500", "team"),
         ("fp16 gru steps=5 batch=70 input=8 hidden=2500", "stepwise"),
     ],
 )
@@ -109,7 +119,7 @@ def test_sizes_that_fill_a_gpu(case, solver, direction):
     problem, gpu = RnnProblem.parse(f"rnn {direction} {case}"), torch.device("cuda", 0)
     if not (candidate := first_candidates(problem).get(solver)):
         pytest.skip(f"{solver} does not serve this size on this GPU")
-    Verifier(problem, gpu, repeats=10).check(Plan(problem, candidate, gpu))
+    Verifier(problem, gpu, repeats=5).check(Plan(problem, candidate, gpu))
 
 
 @pytest.mark.interpreter

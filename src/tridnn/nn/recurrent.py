@@ -133,7 +133,8 @@ class _Recurrent(torch.nn.Module):
         sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: 2 if self.mode == "LSTM" else 1]
         count = self.num_layers * (2 if self.bidirectional else 1)
         if hx is None:
-            return [x.new_zeros(count, batch, size) for size in sizes]
+            zeros = x.new_zeros(count, batch, self.hidden_size)
+            return [zeros if size == self.hidden_size else zeros[..., :size] for size in sizes]
         states = [hx] if isinstance(hx, Tensor) else list(hx)
         expected = [(count, size) if unbatched else (count, batch, size) for size in sizes]
         if (found := [tuple(state.shape) for state in states]) != expected:

@@ -33,7 +33,8 @@ def _run(tensors: Sequence[Any], direction: str, network: Network) -> Sequence[T
         return _rnn(*tensors, direction, *network)
     if direction != "inference" and is_differentiated(*data):
         return _Pass.apply(ops.run, *tensors, direction, network)
-    return ops.run(*tensors, direction, network)  # type: ignore[call-arg]
+    is_last_use = direction in GRADIENTS and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return ops.run(*tensors, direction, network, is_last_use)  # type: ignore[call-arg]
 
 
 def _no_derivative(kind: str) -> NoReturn:

@@ -90,7 +90,7 @@ def _checked(
         raise InvalidArgumentError(f"dropout must be a probability, not {dropout}")
     # Under torch.compile a size may be symbolic, and `index` fixes the layer's own.
     features, fed_back, hidden = [operator.index(each.shape[-1]) for each in (x, states[0], states[-1])]
-    network = Network(cell, features, hidden, layers, bidirectional, bias, skip_input)
+    network = Network(cell, features, hidden, operator.index(layers), bidirectional, bias, skip_input)
     network.check()
     x, *states = autocast(x.transpose(0, 1) if batch_first and batch_sizes is None else x, *states)
     proj_size = 0 if fed_back == hidden else fed_back

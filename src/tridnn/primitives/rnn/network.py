@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -75,7 +76,7 @@ class Network(NamedTuple):
         if self.cell not in GATES:
             raise InvalidArgumentError(f"the cell must be one of {', '.join(GATES)}, not {self.cell!r}")
         for name in ("input_size", "hidden_size", "layers"):
-            if type(value := getattr(self, name)) is not int or value < 1:
+            if not isinstance(value := getattr(self, name), Integral) or value < 1:
                 raise InvalidArgumentError(f"{name} must be a positive integer, not {value!r}")
         if self.skip_input and self.input_size != self.hidden_size:
             raise InvalidArgumentError(
@@ -131,7 +132,7 @@ class Network(NamedTuple):
         for layer in range(self.layers):
             start, count = len(ordered), len(self.parameter_shapes(layer))
             ordered += [parameters[start + d * count + each] for each in range(count) for d in range(self.directions)]
-        return torch.cat([parameter.flatten() for parameter in ordered])
+        return torch.ops.aten.flatten_dense_tensors.default(ordered)
 
     def parameters_in(self, flat: Tensor) -> list[Tensor]:
         """Views of the flat weights, in PyTorch's order."""

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import ALIGNMENT
-from tridnn.planner.calls import call
+from tridnn.planner.calls import plan_for
+from tridnn.planner.ledger import count_served
 from tridnn.primitives.rnn.network import Network, length_of
 from tridnn.primitives.rnn.packing import capacity, check_batch_sizes, packing_of
 from tridnn.primitives.rnn.problem import GRADIENTS, RnnProblem, allows_tf32
@@ -29,8 +30,12 @@ def run(
     dcn: Tensor | None,
     direction: str,
     network: Network,
+    spend_saved: bool = False,
 ) -> Sequence[Tensor]:
-    """The outputs of that direction's problem. Only the backward directions take `saved` and the gradients."""
+    """The outputs of that direction's problem, less `dgates`. Only a backward pass takes `saved` and the gradients.
+
+    With `spend_saved` it may overwrite `saved`, which spares it most of its memory.
+    """
     steps, batch, rows, used_rows, packing = len(x), h0.shape[1], None, len(x), None
     if batch_sizes is not None:
         check_batch_sizes(batch_sizes, batch, used_rows)
@@ -41,10 +46,18 @@ def run(
         x = functional.pad(x, (0, 0, 0, rows - used_rows))
         dy = None if dy is None else functional.pad(dy, (0, 0, 0, rows - used_rows))
     inputs = [_dense(tensor) for tensor in (x, w, h0, c0, packing, saved, dy, dhn, dcn) if tensor is not None]
-    outputs = call(_describe, (direction, network, steps, batch, x.dtype, allows_tf32(x.dtype), rows), *inputs)
+    found = plan_for(_describe, (direction, network, steps, batch, x.dtype, allows_tf32(x.dtype), rows), *inputs)
+    specs, lent = list(found.problem.outputs.values()), []
+    if saved is not None and spend_saved and packing is None:
+        gates = network.saved_layout(steps * batch)[-1]["gates"].of(_dense(saved))
+        lent = [] if gates.data_ptr() % ALIGNMENT else [gates]
+        torch.autograd.graph.increment_version(saved)
+    outputs = [spec.empty(x.device) for spec in specs[: len(specs) - len(lent)]] + lent
+    found.execute(inputs, outputs)
+    count_served(found)
     if packing is not None and direction != "backward_weights":
         outputs[0].resize_(used_rows, outputs[0].shape[1])  # a slice would be a view, which autograd guards
-    return tuple(outputs)
+    return tuple(outputs[:-1] if direction in GRADIENTS else outputs)
 
 
 def empty_outputs(x: Tensor, w: Tensor, h0: Tensor, c0: Tensor | None, batch_sizes: Tensor | None, *rest: Any) -> Any:

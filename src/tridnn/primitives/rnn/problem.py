@@ -14,6 +14,7 @@ from torch import Tensor
 from tridnn.core.driver import DriverCommand
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem, Solver, nearby
+from tridnn.core.target import Target
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
 from tridnn.core.trials import Trial
 from tridnn.primitives.rnn import driver, reference, text, trials, vendor
@@ -37,6 +38,8 @@ class RnnProblem(Problem):
     """Every operand is dense, aligned and time-major; `w` and `saved` are flat, as `Network` lays them out.
 
     "forward" differs from "inference" in that it also writes the saved state, which the backward directions read.
+    Those work in `dgates`, and leave there the gradient of the first layer's input terms. Unless the sequences are
+    packed, it may be the very memory of the last layer's gates in `saved`, which are then lost.
     Packed sequences may leave steps unused, and the last eighth of the rows. Unused rows of the inputs must be finite.
     """
 
@@ -121,6 +124,7 @@ class RnnProblem(Problem):
         shapes = {
             "x": (*rows, network.input_size),
             "y": (*rows, network.output_size),
+            "gates": (self.rows, network.gates * network.output_size),
             "w": (length_of(network.weight_layout()),),
             "saved": (length_of(network.saved_layout(self.rows)),),
         } | dict.fromkeys(("h0", "c0", "hn", "cn"), state)
@@ -140,7 +144,7 @@ class RnnProblem(Problem):
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:
         if self.is_backward:
-            names = [*GRADIENTS[self.direction], *self.states("d{}0")]
+            names = [*GRADIENTS[self.direction], *self.states("d{}0"), "dgates"]
         else:
             names = ["y", *self.states("{}n"), *["saved"] * (self.direction == "forward")]
         return {name: self._specs[name.removeprefix("d")] for name in names}
@@ -176,6 +180,11 @@ class RnnProblem(Problem):
         from tridnn.primitives.rnn.solvers import SOLVERS
 
         return dict.fromkeys(DIRECTIONS, SOLVERS)
+
+    def ranked(self, solvers: Sequence[Solver], target: Target) -> Sequence[Solver]:
+        from tridnn.primitives.rnn.solvers import ranked
+
+        return ranked(self, solvers, target)
 
     @classmethod
     def samples(cls) -> Sequence[RnnProblem]:

@@ -30,13 +30,14 @@ def evaluate(problem: RnnProblem, operands: Mapping[str, Tensor]) -> Sequence[Te
         results = ("y", *problem.states("{}n"))
         return torch.autograd.grad(
             [found[name] for name in results],
-            [given[name.removeprefix("d")] for name in problem.outputs],
+            [(given | found)[name.removeprefix("d")] for name in problem.outputs],
             [operands[f"d{name}"].double() for name in results],
         )
 
 
 def _forward(problem: RnnProblem, given: Named, sizes: Sequence[int]) -> Named:
     network, rows, finals, saved = problem.network, given["x"].flatten(0, -2), [], []
+    nudge = rows.new_zeros(len(rows), network.gates * network.output_size, requires_grad=True)  # to give dgates
     layouts = zip(network.weight_layout(), network.saved_layout(problem.rows), strict=True)
     for layer, (sections, saved_sections) in enumerate(layouts):
         sweeps = []
@@ -44,7 +45,9 @@ def _forward(problem: RnnProblem, given: Named, sizes: Sequence[int]) -> Named:
             weights = {name: section.of(given["w"])[d] for name, section in sections.items()}
             states = [given[name][layer * network.directions + d] for name in problem.states("{}0")]
             projected = rows @ weights["weight_ih"].T if "weight_ih" in weights else rows.repeat(1, network.gates)
-            inputs = (projected + weights.get("bias_ih", 0)).split(list(sizes))
+            inputs = (
+                projected + weights.get("bias_ih", 0) + (0 if layer else nudge.chunk(network.directions, 1)[d])
+            ).split(list(sizes))
             steps = []
             for step in reversed(inputs) if d else inputs:
                 live = len(step)
@@ -57,7 +60,9 @@ def _forward(problem: RnnProblem, given: Named, sizes: Sequence[int]) -> Named:
         if problem.direction == "forward":
             saved += [torch.cat([sweep[name] for sweep in sweeps], 1).flatten() for name in saved_sections]
     found = dict(zip(problem.states("{}n"), map(torch.stack, zip(*finals, strict=True)), strict=True))
-    return found | {"y": rows.view(problem.shapes["y"])} | ({"saved": torch.cat(saved)} if saved else {})
+    return (
+        found | {"y": rows.view(problem.shapes["y"]), "gates": nudge} | ({"saved": torch.cat(saved)} if saved else {})
+    )
 
 
 def _step(cell: str, inputs: Tensor, weights: Named, h: Tensor, *others: Tensor) -> tuple[list[Tensor], Named]:

@@ -23,6 +23,33 @@ def sigmoid(x: tl.tensor, APPROXIMATE: tl.constexpr) -> Any:
     return tl.fma(tanh(0.5 * x, True), 0.5, 0.5) if APPROXIMATE else activations.sigmoid(x)
 
 
+@triton.constexpr_function
+def lanes(gates: int) -> int:
+    """One product serves all the gates where those of a unit lie together, padded to a power of two: its lanes."""
+    return 4 if gates > 1 else 1
+
+
+@triton.jit
+def by_gate(tile: tl.tensor, G: tl.constexpr) -> Any:
+    if G == 1:
+        return (tile,)
+    else:  # noqa: RET505 - as above
+        even, odd = tl.split(tile.reshape(tile.shape[0], tile.shape[1] // 4, 2, 2))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        return first, second, third, fourth
+
+
+@triton.jit
+def in_lanes(gates: tl.tuple, G: tl.constexpr) -> Any:
+    if G == 1:
+        return gates[0]
+    else:  # noqa: RET505 - as above
+        fourth = gates[G - 1] if G == 4 else tl.zeros_like(gates[0])
+        joined = tl.join(tl.join(gates[0], gates[2]), tl.join(gates[1], fourth))
+        return joined.reshape(joined.shape[0], 4 * joined.shape[1])
+
+
 @triton.jit
 def seeds(inputs: tl.tuple, biases: tl.tuple, CELL: tl.constexpr) -> Any:
     """What each gate's recurrent product is added to. A GRU's candidate takes its input later, past the reset gate."""
@@ -32,6 +59,14 @@ def seeds(inputs: tl.tuple, biases: tl.tuple, CELL: tl.constexpr) -> Any:
             found = found + (tl.broadcast(biases[gate], inputs[gate])[0],)
         else:
             found = found + (biases[gate] + inputs[gate].to(biases[gate].dtype),)
+    return found
+
+
+@triton.jit
+def sums(seeds: tl.tuple, products: tl.tuple) -> Any:
+    found = ()  # type: Any
+    for gate in tl.static_range(len(seeds)):
+        found = found + (seeds[gate] + products[gate],)
     return found
 
 

@@ -48,6 +48,15 @@ class Products:
         places |= {name: (view.buffer, view.byte_offset) for name, view in operands.items() if view}
         return [_moved(launch, places) for launch in schedule.launches]
 
+    def weight_gradient(self, x: View, dw: View, dy: View) -> list[Launch]:
+        """In two halves in TF32 on Hopper, where the product copies its operands: that takes less scratch."""
+        if not (self.tf32 and self.target.is_hopper) or dy.shape[1] % 2:
+            return self("backward_weights", x, dw, dy)
+        half, columns = dy.shape[1] // 2, dw.shape[1]
+        sources = (x.narrow(1, 0, columns), x.narrow(1, x.shape[1] - columns, columns))  # the same, or one group each
+        halves = [(sources[i], dw.narrow(0, i * half, half), dy.narrow(1, i * half, half)) for i in range(2)]
+        return [launch for operands in halves for launch in self("backward_weights", *operands)]
+
     def column_sums(self, matrix: View, result: View) -> list[Launch]:
         """The bias gradient of a product whose input and weight are one column wide."""
         return self(
@@ -63,7 +72,8 @@ def _spec(view: View) -> TensorSpec:
 def _schedule(problem: ConvProblem, target: Target) -> Schedule:
     """Chosen on a typical problem and the nominal device, so that a row's bits depend on nothing but the row."""
     typical = problem.with_batch(_TYPICAL_ROWS if problem.direction in _PER_ROW else problem.x.shape[0])
-    solver = next(each for each in problem.solvers()[problem.direction] if each.refusal(problem, target) is None)
+    solvers = problem.solvers()[problem.direction]
+    solver: Any = next(s for s in solvers if not (s.refusal(typical, target.nominal()) or s.refusal(problem, target)))
     return solver.schedule(problem, target, _config(solver, typical, target.nominal()))
 
 

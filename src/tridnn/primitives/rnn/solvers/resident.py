@@ -1,4 +1,7 @@
-"""Small layers: one multiprocessor holds all the recurrent weights in registers, so no program waits for another."""
+"""Small layers: one multiprocessor holds all the recurrent weights, so no program waits for another.
+
+The kernels here are portable, and hold them in shared memory. On NVIDIA, those of resident_registers.py are quicker.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,13 @@ from tridnn.core.schedule import Launch
 from tridnn.core.target import KIB, Target
 from tridnn.primitives.rnn.problem import RnnProblem
 from tridnn.primitives.rnn.solvers import cells, sweep
-from tridnn.primitives.rnn.solvers.resident_gluon import register_backward, register_forward
+from tridnn.primitives.rnn.solvers.resident_registers import register_backward, register_forward
 from tridnn.primitives.rnn.solvers.stack import Config, StackSolver, group_count, shape_of, uses_matrix_units, vector_of
 from tridnn.primitives.rnn.solvers.sweep import Backward, Forward, Shape
 from tridnn.tiles.sums import multiply_add
 
 _MOST_STAGES = 4
 _WEIGHT_BYTES = 128 * KIB  # half of the registers
-_MOST_UNITS_WITHOUT_MATRIX_UNITS = 32  # there every thread holds whole columns of the weights
 
 
 @triton.jit
@@ -31,7 +33,9 @@ def resident_forward(job: Forward, first_program: tl.tensor, S: Shape, STAGES: t
     for count in tl.range(place.steps, num_stages=STAGES):
         step = sweep.step_at(job.sequences, place, count, False)
         inputs = sweep.load_inputs(job, place, step, S)
-        totals = sweep.add_products(cells.seeds(inputs, biases, S.CELL), h.to(weights[0].dtype), weights, S)
+        seeds, totals = cells.seeds(inputs, biases, S.CELL), ()  # type: tl.tuple, tl.tuple
+        for gate in tl.static_range(S.G):
+            totals = totals + (multiply_add(h.to(weights[gate].dtype), weights[gate], seeds[gate], S.TF32),)
         h, c, results = sweep.advance(place, step, totals, inputs, h, c, S)
         sweep.record_forward(job, place, step, results, S)
     sweep.store_states(job, place, h, c, S)
@@ -74,8 +78,6 @@ class Resident(StackSolver):
 
     def refusal(self, problem: RnnProblem, target: Target) -> str | None:
         units = _units(problem)
-        if not uses_matrix_units(problem, target) and units > _MOST_UNITS_WITHOUT_MATRIX_UNITS:
-            return f"without the matrix units it holds at most {_MOST_UNITS_WITHOUT_MATRIX_UNITS} hidden units"
         weights = problem.network.gates * units * units * problem.dtype.itemsize
         if weights > _WEIGHT_BYTES or _stages(problem, target, 16) < 1:
             return f"the recurrent weights, padded to {units} units, do not fit one multiprocessor"
@@ -83,11 +85,13 @@ class Resident(StackSolver):
 
     def tilings(self, problem: RnnProblem, target: Target) -> list[Config]:
         units = _units(problem)
-        if not _in_registers(problem, target):
-            return [Config(16, units, min(max(units // 16, 2), 8), min(_stages(problem, target, 16), 4))]
+        if uses_matrix_units(problem, target):
+            warps = dict.fromkeys((8, 16) if _in_registers(problem, target) else (16,), min(units // 16, 8))
+        else:
+            warps = {sequences: min(sequences * units // 32, 8) for sequences in (4, 16)}
         # The fewer sequences, the shorter a step, for as long as each program has a multiprocessor to itself.
-        choices = (8, 16) if group_count(problem, 8) <= target.multiprocessors else (16, 8)
-        return [Config(each, units, min(units // 16, 8), _stages(problem, target, each)) for each in choices]
+        choices = sorted(warps, reverse=group_count(problem, min(warps)) > target.multiprocessors)
+        return [Config(each, units, warps[each], _stages(problem, target, each)) for each in choices]
 
     def sweep(self, problem: RnnProblem, target: Target, config: Config, job: Forward | Backward) -> list[Launch]:
         in_registers = _in_registers(problem, target)

@@ -66,7 +66,7 @@ class StackSolver(ABC):
             return Schedule(elementwise.fill(problem.view("dw"), 0, target) if "dw" in problem.outputs else [], None)
         stack = _Stack(self, problem, target, config)
         launches = list(stack.backward() if problem.is_backward else stack.forward())
-        order = (self.name, config.sequences, config.units, config.warps, frozenset(stack.products.orders))
+        order = (self.name, replace(config, chunks=1), frozenset(stack.products.orders))
         scratch = [*stack.scratch.values(), *stack.products.scratch, *self.scratch(problem, target, config)]
         return Schedule(launches, order, scratch)
 
@@ -183,7 +183,7 @@ class _Stack:
     def backward(self) -> Iterator[Launch]:
         problem, network = self.problem, self.network
         yield from elementwise.convert(self.operands("d{}n"), self.states, self.target)
-        dgates = self.buffer("dgates", problem.rows, self.gates_width)
+        dgates = problem.view("dgates")
         drecurrent = self.buffer("drecurrent", *dgates.shape) if network.cell == "gru" else dgates
         yield from self.clear_spare_rows(dgates, drecurrent)
         dy = _matrix(problem.view("dy"))
@@ -212,8 +212,8 @@ class _Stack:
         dw = _sections(self.problem.view("dw"), self.network.weight_layout())[layer]
         x = self.saved[layer - 1]["output"] if layer else _matrix(self.problem.view("x"))
         if "weight_ih" in dw:
-            yield from self.products("backward_weights", x, _matrix(dw["weight_ih"]), job.dgates)
-        yield from self.products("backward_weights", job.previous, _matrix(dw["weight_hh"]), job.drecurrent)
+            yield from self.products.weight_gradient(x, _matrix(dw["weight_ih"]), job.dgates)
+        yield from self.products.weight_gradient(job.previous, _matrix(dw["weight_hh"]), job.drecurrent)
         if self.network.bias:
             yield from self.products.column_sums(job.dgates, dw["bias_ih"])
             if job.drecurrent == job.dgates:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tridnn.primitives.rnn.solvers import cells
-from tridnn.tiles.sums import accumulator_type, multiply_add
+from tridnn.tiles.sums import accumulator_type
 
 
 class Shape(NamedTuple):
@@ -178,14 +178,6 @@ def load_gate_weights(job: tl.tuple, place: Place, unit: tl.tensor, source: tl.t
     for gate in tl.static_range(S.G):
         weights = weights + (load_weights(job, place, gate, unit, source, S),)
     return weights
-
-
-@triton.jit
-def add_products(totals: tl.tuple, h: tl.tensor, weights: tl.tuple, S: Shape) -> Any:
-    sums = ()  # type: Any
-    for gate in tl.static_range(S.G):
-        sums = sums + (multiply_add(h, weights[gate], totals[gate], S.TF32),)
-    return sums
 
 
 @triton.jit

@@ -7,6 +7,8 @@ multiprocessors, and is cooperative: the driver starts all of it or none. Furthe
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,63 +17,100 @@ from tridnn.core.schedule import Constant, Launch, View
 from tridnn.core.target import KIB, Target
 from tridnn.primitives.rnn.problem import RnnProblem
 from tridnn.primitives.rnn.solvers import elementwise
+from tridnn.primitives.rnn.solvers.ring import EMPTY, TeamShape
 from tridnn.primitives.rnn.solvers.stack import Config, StackSolver, group_count, shape_of, uses_matrix_units
 from tridnn.primitives.rnn.solvers.sweep import Backward, Forward
-from tridnn.primitives.rnn.solvers.team_kernels import EMPTY, TeamShape, team_backward, team_forward
+from tridnn.primitives.rnn.solvers.team_registers import register_team_backward, register_team_forward
+from tridnn.primitives.rnn.solvers.team_shared import shared_team_backward, shared_team_forward
 
-_FORWARD_SLOTS = 32
-_WORDS_PER_THREAD = 128  # that a member reads at one step
-
-
-def _team_shape(problem: RnnProblem, target: Target, config: Config) -> TeamShape:
-    hidden = problem.network.hidden_size
-    padded = round_up(hidden, max(config.units, 64 if hidden <= 384 else 128))
-    piece = min(padded & -padded, 256 if target.is_hopper else 128)
-    piece = max(piece, config.units)
-    slots = 2 if problem.is_backward else _FORWARD_SLOTS
-    return TeamShape(
-        cdiv(hidden, config.units),
-        power_of_two(problem.network.gates),
-        padded // piece,
-        piece,
-        slots,
-        32 * config.warps,
-    )
+_USABLE_REGISTERS = 224  # of a thread's 255
+# A step's microseconds, fitted on an H200, by whether the weights are in registers and whether it goes backward.
+_COSTS = {
+    (True, False): (0.6, 0.1, 0.04, 0.55, 0.1, 0.15),
+    (True, True): (0.85, 0.0, 0.2, 0.5, 0.25, -0.15),
+    (False, False): (1.35, 0.01, 0.045, 0.42, 0.0, 0.0),
+    (False, True): (1.25, 0.145, 0.05, 0.3, 0.0, 0.25),
+}
 
 
-def _words_read(problem: RnnProblem, config: Config) -> int:
-    """By one member at one step."""
-    values = round_up(problem.network.hidden_size, config.units) * config.sequences
-    return values if problem.is_backward else values * problem.dtype.itemsize // 4
+@dataclass(frozen=True)
+class TeamConfig(Config):
+    in_registers: bool = False  # the weights; otherwise they are in shared memory
 
 
-def _fits(problem: RnnProblem, target: Target, config: Config) -> bool:
-    team, size = _team_shape(problem, target, config), problem.dtype.itemsize
-    rows = team.LANES * config.units
-    weights = rows * team.PIECES * team.PIECE * size
-    passing = config.sequences * (team.PIECE * (4 if problem.is_backward else size) + rows * 4)
-    if target.is_hopper:  # its matrix instruction reads the weights from shared memory
-        has_room = weights + passing + KIB <= target.shared_memory
-    else:
-        has_room = weights <= 512 * 32 * config.warps and weights + passing + KIB <= target.shared_memory
-    threads = 32 * config.warps
-    return (
-        has_room
-        and target.multiprocessors >= team.MEMBERS
-        and _words_read(problem, config) <= _WORDS_PER_THREAD * threads
-    )
+@dataclass(frozen=True)
+class _Member:
+    """What one program of a team holds and moves."""
 
+    problem: RnnProblem
+    config: TeamConfig
 
-def _teams_at_once(problem: RnnProblem, target: Target, config: Config) -> int:
-    members = cdiv(problem.network.hidden_size, config.units)
-    return min(target.multiprocessors // members, group_count(problem, config.sequences))
+    @property
+    def count(self) -> int:
+        return cdiv(self.problem.network.hidden_size, self.config.units)
 
+    @property
+    def sends_shares(self) -> bool:
+        return self.problem.is_backward and not self.config.in_registers
 
-def _microseconds(problem: RnnProblem, target: Target, config: Config) -> float:
-    """Per step."""
-    waves = cdiv(group_count(problem, config.sequences), _teams_at_once(problem, target, config))
-    weights = power_of_two(problem.network.gates) * config.units * problem.network.hidden_size * problem.dtype.itemsize
-    return waves * (1.0 + _words_read(problem, config) / 10e3 + weights / 250e3)
+    @property
+    def terms(self) -> int:
+        """Of each sequence, that it reads at a step."""
+        sends_gates = self.problem.is_backward and self.config.in_registers
+        return self.count * self.config.units * (self.problem.network.gates if sends_gates else 1)
+
+    @property
+    def words_read(self) -> int:
+        return self.terms * self.config.sequences * (4 if self.sends_shares else self.problem.dtype.itemsize) // 4
+
+    @property
+    def shape(self) -> TeamShape:
+        if self.config.in_registers:  # a vector to each of four lanes of each warp
+            piece = self.config.warps * 64 // self.problem.dtype.itemsize
+        else:
+            padded = round_up(self.terms, 64 if self.terms <= 384 else 128)
+            piece = max(min(padded & -padded, 256), self.config.units)
+        slots = 2 if self.sends_shares else 16 if self.problem.is_backward else 32
+        return TeamShape(self.count, cdiv(self.terms, piece), piece, slots, 32 * self.config.warps)
+
+    @property
+    def rows(self) -> int:
+        """Of its weights."""
+        gates = self.problem.network.gates
+        if self.config.in_registers:
+            return self.config.units * (1 if self.problem.is_backward else gates)
+        return self.config.units * power_of_two(gates)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.rows * self.shape.PIECES * self.shape.PIECE * self.problem.dtype.itemsize
+
+    def fits(self, target: Target) -> bool:
+        sequences, threads, size = self.config.sequences, self.shape.THREADS, self.problem.dtype.itemsize
+        if self.config.in_registers:
+            sums = self.rows * sequences // 32 * (2 if self.rows == self.config.units else 1)
+            has_room = (self.weight_bytes // 4 + self.words_read) // threads + sums <= _USABLE_REGISTERS
+        else:  # only Hopper's matrix instruction reads its left operand from shared memory
+            passing = sequences * (self.shape.PIECE * (4 if self.sends_shares else size) + self.rows * 4)
+            has_room = target.is_hopper and self.weight_bytes + passing + KIB <= target.shared_memory
+            has_room &= self.words_read // threads <= 128
+        return has_room and self.count <= target.multiprocessors
+
+    def teams_at_once(self, target: Target) -> int:
+        return min(target.multiprocessors // self.count, max(group_count(self.problem, self.config.sequences), 1))
+
+    def microseconds(self, target: Target) -> float:
+        (base, reading, crowding, multiplying, holding, more_warps), config = (
+            _COSTS[self.config.in_registers, self.problem.is_backward],
+            self.config,
+        )
+        teams, tile_bytes = self.teams_at_once(target), config.sequences * config.units * self.problem.dtype.itemsize
+        # Absent sequences are not read into registers.
+        words = self.words_read * (min(self.problem.batch / config.sequences, 1) if config.in_registers else 1)
+        busy = teams * self.count / target.multiprocessors
+        step = base + (reading + crowding * busy) * words / 1e3 + more_warps * (config.warps > 4)
+        step += multiplying * self.weight_bytes * config.sequences / 1e6 + holding * tile_bytes / 1e3
+        return step * cdiv(group_count(self.problem, config.sequences), teams)
 
 
 class Team(StackSolver):
@@ -86,30 +125,37 @@ class Team(StackSolver):
             return f"the recurrent weights do not fit the device's {target.multiprocessors} multiprocessors"
         return None
 
-    def tilings(self, problem: RnnProblem, target: Target) -> list[Config]:
+    def tilings(self, problem: RnnProblem, target: Target) -> list[TeamConfig]:
         lanes = power_of_two(problem.network.gates)
-        tilings = [
-            Config(sequences, rows // lanes, warps)
-            for sequences, (rows, warps) in itertools.product((16, 32, 64), ((64, 4), (64, 8), (128, 8), (256, 8)))
-        ]
-        fitting = [config for config in tilings if _fits(problem, target, config)]
-        return sorted(fitting, key=lambda config: _microseconds(problem, target, config))[:6]
+        in_registers = itertools.product((8, 16, 32), (16, 32, 64), (4, 8))
+        # Going forward, eight warps on 64 rows would read the weights twice.
+        in_shared = itertools.product((16, 32, 64), [(64, 4), (128, 8), (256, 8)] + [(64, 8)] * problem.is_backward)
+        configs = [TeamConfig(*each, in_registers=True) for each in in_registers]
+        configs += [TeamConfig(sequences, rows // lanes, warps) for sequences, (rows, warps) in in_shared]
+        members = [member for config in configs if (member := _Member(problem, config)).fits(target)]
+        return [member.config for member in sorted(members, key=lambda member: member.microseconds(target))[:6]]
 
-    def scratch(self, problem: RnnProblem, target: Target, config: Config) -> list[View]:
-        team = _team_shape(problem, target, config)
-        slot = _words_read(problem, config) * (team.MEMBERS if problem.is_backward else 1)
-        return [View.scratch("ring", (_teams_at_once(problem, target, config), team.SLOTS, slot), torch.int32)]
+    def microseconds(self, problem: RnnProblem, target: Target, config: Any) -> float:
+        return _Member(problem, config).microseconds(target)
 
-    def sweep(self, problem: RnnProblem, target: Target, config: Config, job: Forward | Backward) -> list[Launch]:
-        (ring,), team = self.scratch(problem, target, config), _team_shape(problem, target, config)
-        kernel, groups = team_backward if problem.is_backward else team_forward, group_count(problem, config.sequences)
+    def scratch(self, problem: RnnProblem, target: Target, config: Any) -> list[View]:
+        member = _Member(problem, config)
+        slot = member.words_read * (member.count if member.sends_shares else 1)
+        return [View.scratch("ring", (member.teams_at_once(target), member.shape.SLOTS, slot), torch.int32)]
+
+    def sweep(self, problem: RnnProblem, target: Target, config: Any, job: Forward | Backward) -> list[Launch]:
+        (ring,), team = self.scratch(problem, target, config), _Member(problem, config).shape
+        if config.in_registers:
+            kernel = register_team_backward if problem.is_backward else register_team_forward
+        else:
+            kernel = shared_team_backward if problem.is_backward else shared_team_forward
         arguments = {
             "job": job,
             "ring": ring,
             "S": shape_of(problem, target, config),
             "T": TeamShape(*map(Constant, team)),
         }
-        launches = []
+        groups, launches = group_count(problem, config.sequences), []
         for first in range(0, groups, ring.shape[0]):
             programs = min(ring.shape[0], groups - first) * team.MEMBERS
             launch = Launch(kernel, (programs,), arguments | {"first_group": first}, config.warps, cooperative=True)

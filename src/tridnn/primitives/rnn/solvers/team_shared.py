@@ -1,30 +1,19 @@
-"""The kernels of a team: programs that each keep the weights of UNITS units, and trade results at every step.
+"""A team for the most weights, and for many sequences: each member keeps its weights in shared memory.
 
-They trade through a ring of 32-bit words in global memory. There is no flag to wait at: each word shows by itself
-whether it is fresh, and a reader reloads its words until all are. That spares a step two trips to the L2 cache.
+The weights, a row to a lane, are the left operand of Hopper's matrix instruction, which reads them where they lie.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from tridnn.primitives.rnn.solvers import cells, sweep
+from tridnn.primitives.rnn.solvers.ring import TeamShape, as_words, empty_ahead
 from tridnn.primitives.rnn.solvers.sweep import Backward, Forward, Place, Shape
 from tridnn.tiles.sums import multiply_add
-
-EMPTY = -1  # what every word of a ring holds at the start: a NaN in any dtype, and one that no member sends
-
-
-class TeamShape(NamedTuple):
-    MEMBERS: Any
-    LANES: Any  # rows of weights per unit: the gates, padded to a power of two
-    PIECES: Any  # the H sources of a unit are taken in this many pieces, each a power of two
-    PIECE: Any
-    SLOTS: Any  # of the ring
-    THREADS: Any
 
 
 @triton.jit
@@ -41,19 +30,9 @@ def _own_weights(
     """A tile for each piece. Along `row` the gates of a unit lie together, and along `column` the sources."""
     pieces = ()  # type: Any
     for piece in tl.static_range(T.PIECES):
-        unit = member * S.UNITS + row // T.LANES
-        pieces = pieces + (sweep.load_weights(job, place, row % T.LANES, unit, piece * T.PIECE + column, S),)
+        unit = member * S.UNITS + row // cells.lanes(S.G)
+        pieces = pieces + (sweep.load_weights(job, place, row % cells.lanes(S.G), unit, piece * T.PIECE + column, S),)
     return pieces
-
-
-@triton.jit
-def _as_words(values: tl.tensor) -> Any:
-    if values.dtype.primitive_bitwidth == 32:
-        words = values.to(tl.uint32, bitcast=True)
-    else:
-        low, high = tl.split(values.to(tl.uint16, bitcast=True).reshape(values.shape[0], values.shape[1] // 2, 2))
-        words = low.to(tl.uint32) | (high.to(tl.uint32) << 16)
-    return tl.minimum(words, 0xFFFFFFFE).to(tl.int32, bitcast=True)  # a NaN for a NaN
 
 
 @triton.jit
@@ -76,10 +55,10 @@ def _read_states(slot: tl.tensor, WIDTH: tl.constexpr, PER_PIECE: tl.constexpr, 
 
 
 @triton.jit
-def team_forward(job: Forward, ring: tl.tensor, first_group: tl.tensor, S: Shape, T: TeamShape) -> None:
+def shared_team_forward(job: Forward, ring: tl.tensor, first_group: tl.tensor, S: Shape, T: TeamShape) -> None:
     """One program takes UNITS units of SEQUENCES sequences through every step. It sends its h, and reads all of it.
 
-    The ring is [teams, SLOTS, SEQUENCES, WIDTH]. A member empties its words of a slot half a ring ahead of their use.
+    The ring is [teams, SLOTS, SEQUENCES, WIDTH].
     """
     DTYPE: tl.constexpr = job.weights.dtype.element_ty
     PER_WORD: tl.constexpr = 32 // DTYPE.primitive_bitwidth
@@ -89,58 +68,30 @@ def team_forward(job: Forward, ring: tl.tensor, first_group: tl.tensor, S: Shape
     place, team, member = _join(job, first_group, S, T)
     ring += team * (T.SLOTS * SLOT)
     own = ring + place.b * WIDTH + member * OWN + tl.arange(0, OWN)[None, :]
-    row, column = tl.arange(0, T.LANES * S.UNITS), tl.arange(0, T.PIECE)
+    row, column = tl.arange(0, cells.lanes(S.G) * S.UNITS), tl.arange(0, T.PIECE)
     weights = _own_weights(job, place, member, row[:, None], column[None, :], S, T)
     biases = sweep.load_biases(job, place, S)
     h, c = sweep.load_states(job, place, S)
-    tl.store(own, _as_words(h.to(DTYPE)))
+    tl.store(own, as_words(h.to(DTYPE)))
     upcoming = sweep.load_inputs(job, place, sweep.step_at(job.sequences, place, 0, False), S)
     for count in range(place.steps):
         step, inputs = sweep.step_at(job.sequences, place, count, False), upcoming
         following = sweep.step_at(job.sequences, place, count + 1, False)
-        tl.store(own + (count + T.SLOTS // 2) % T.SLOTS * SLOT, -1)
-        if count % (T.SLOTS // 4) == 0:
-            # Two of these lie between the emptying of a word and its use: one in the writer, then one in the reader.
-            tl.debug_barrier()
-            tl.atomic_add(ring, 0, sem="acq_rel")
-            tl.debug_barrier()
+        empty_ahead(ring, (own,), count, SLOT, T)
         slot = ring + count % T.SLOTS * SLOT
         states, waiting = _read_states(slot, WIDTH, T.PIECE // PER_WORD, S, T)
         while waiting:
             states, waiting = _read_states(slot, WIDTH, T.PIECE // PER_WORD, S, T)
         upcoming = sweep.load_inputs(job, place, following, S)
 
-        product = tl.zeros((T.LANES * S.UNITS, S.SEQUENCES), tl.float32)
+        product = tl.zeros((cells.lanes(S.G) * S.UNITS, S.SEQUENCES), tl.float32)
         for piece in tl.static_range(T.PIECES):
             product = multiply_add(weights[piece], _as_values(states[piece], DTYPE).T, product, S.TF32)
-        seeds, products, totals = cells.seeds(inputs, biases, S.CELL), _by_gate(product.T, S, T), ()  # type: Any, Any, Any
-        for gate in tl.static_range(S.G):
-            totals = totals + (seeds[gate] + products[gate],)
+        totals = cells.sums(cells.seeds(inputs, biases, S.CELL), cells.by_gate(product.T, S.G))
         h, c, results = sweep.advance(place, step, totals, inputs, h, c, S)
-        tl.store(own + (count + 1) % T.SLOTS * SLOT, _as_words(h.to(DTYPE)))
+        tl.store(own + (count + 1) % T.SLOTS * SLOT, as_words(h.to(DTYPE)))
         sweep.record_forward(job, place, step, results, S)
     sweep.store_states(job, place, h, c, S)
-
-
-@triton.jit
-def _by_gate(lanes: tl.tensor, S: Shape, T: TeamShape) -> Any:
-    if T.LANES == 1:
-        return (lanes,)
-    else:  # noqa: RET505 - Triton would go on to compile what follows a return
-        even, odd = tl.split(lanes.reshape(S.SEQUENCES, S.UNITS, 2, 2))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        return first, second, third, fourth
-
-
-@triton.jit
-def _in_lanes(gates: tl.tuple, DTYPE: tl.constexpr, S: Shape, T: TeamShape) -> Any:
-    if T.LANES == 1:
-        return gates[0].to(DTYPE)
-    else:  # noqa: RET505 - as above
-        fourth = gates[S.G - 1] if S.G == 4 else tl.zeros_like(gates[0])
-        lanes = tl.join(tl.join(gates[0], gates[2]), tl.join(gates[1], fourth))
-        return lanes.reshape(S.SEQUENCES, 4 * S.UNITS).to(DTYPE)
 
 
 @triton.jit
@@ -160,7 +111,7 @@ def _sum_shares(shares: tl.tensor, tag: tl.tensor, S: Shape, T: TeamShape) -> An
 
 
 @triton.jit
-def team_backward(job: Backward, ring: tl.tensor, first_group: tl.tensor, S: Shape, T: TeamShape) -> None:
+def shared_team_backward(job: Backward, ring: tl.tensor, first_group: tl.tensor, S: Shape, T: TeamShape) -> None:
     """One program takes UNITS units back through every step. It sends every unit its gates' share of that one's dh.
 
     The ring is [teams, 2, reader, sender, SEQUENCES, UNITS] in fp32. The lowest bit of a word is a tag, which flips
@@ -169,7 +120,7 @@ def team_backward(job: Backward, ring: tl.tensor, first_group: tl.tensor, S: Sha
     DTYPE: tl.constexpr = job.weights.dtype.element_ty
     SHARE: tl.constexpr = S.SEQUENCES * S.UNITS
     place, team, member = _join(job, first_group, S, T)
-    row, column = tl.arange(0, T.LANES * S.UNITS), tl.arange(0, T.PIECE)
+    row, column = tl.arange(0, cells.lanes(S.G) * S.UNITS), tl.arange(0, T.PIECE)
     weights = _own_weights(job, place, member, row[None, :], column[:, None], S, T)
     sequence = tl.arange(0, S.SEQUENCES)[None, :]
     dh, dc = sweep.load_states(job, place, S)
@@ -179,7 +130,7 @@ def team_backward(job: Backward, ring: tl.tensor, first_group: tl.tensor, S: Sha
         upcoming = sweep.load_saved(job, place, sweep.step_at(job.sequences, place, count + 1, True), S)
         dgates, dh, dc = sweep.retreat(step, saved, dh, dc, S)
         slot, tag = ring + (2 * team + count % 2) * (T.MEMBERS * T.MEMBERS * SHARE), count // 2 % 2
-        gradients = _in_lanes(dgates, DTYPE, S, T).T
+        gradients = cells.in_lanes(dgates, S.G).to(DTYPE).T
         for piece in tl.static_range(T.PIECES):
             share = multiply_add(weights[piece], gradients, tl.zeros((T.PIECE, S.SEQUENCES), tl.float32), S.TF32)
             unit = piece * T.PIECE + column[:, None]
