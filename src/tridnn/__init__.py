@@ -1,45 +1,55 @@
 """Deep-learning primitives for the GPU, on Triton kernels and PyTorch tensors."""
 
-from tridnn import nn
-from tridnn.core.errors import LaunchGeometryError, TridnnError
-from tridnn.core.limits import validate_global_work_size
-from tridnn.core.options import options
-from tridnn.dropin import convert, disable, enable, report
-from tridnn.graph import Graph
-from tridnn.planner.calls import find, plan
-from tridnn.planner.choice import explain
-from tridnn.primitives.conv.functions import (
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-    convolution,
-    convolution_backward,
-)
-from tridnn.primitives.conv.fused import conv_bias_activation
-from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.norm.functions import batch_norm, group_norm, instance_norm
-from tridnn.primitives.norm.problem import NormProblem
-from tridnn.primitives.pointwise.functions import elu, gelu, leaky_relu, relu, relu6, sigmoid, silu, softplus, tanh
-from tridnn.primitives.pointwise.problem import PointwiseProblem
-from tridnn.primitives.pool.functions import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-)
-from tridnn.primitives.pool.problem import PoolProblem
-from tridnn.primitives.rnn.problem import RnnProblem
-from tridnn.primitives.softmax.functions import log_softmax, softmax
-from tridnn.primitives.softmax.problem import SoftmaxProblem
-from tridnn.tuning.redzones import RedzoneAllocator
+import gc as _gc
+
+# What an import makes is not garbage, yet it sets off a collection of all of PyTorch's objects, which takes as long
+# as the import itself. So that collection is put off.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from tridnn import nn
+    from tridnn.core.errors import LaunchGeometryError, TridnnError
+    from tridnn.core.limits import validate_global_work_size
+    from tridnn.core.options import options
+    from tridnn.dropin import convert, disable, enable, report
+    from tridnn.graph import Graph
+    from tridnn.planner.calls import find, plan
+    from tridnn.planner.choice import explain
+    from tridnn.primitives.conv.functions import (
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_transpose1d,
+        conv_transpose2d,
+        conv_transpose3d,
+        convolution,
+        convolution_backward,
+    )
+    from tridnn.primitives.conv.fused import conv_bias_activation
+    from tridnn.primitives.conv.problem import ConvProblem
+    from tridnn.primitives.norm.functions import batch_norm, group_norm, instance_norm
+    from tridnn.primitives.norm.problem import NormProblem
+    from tridnn.primitives.pointwise.functions import elu, gelu, leaky_relu, relu, relu6, sigmoid, silu, softplus, tanh
+    from tridnn.primitives.pointwise.problem import PointwiseProblem
+    from tridnn.primitives.pool.functions import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_avg_pool3d,
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+    )
+    from tridnn.primitives.pool.problem import PoolProblem
+    from tridnn.primitives.rnn.problem import RnnProblem
+    from tridnn.primitives.softmax.functions import log_softmax, softmax
+    from tridnn.primitives.softmax.problem import SoftmaxProblem
+    from tridnn.tuning.redzones import RedzoneAllocator
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 __version__ = "0.1.0"
 

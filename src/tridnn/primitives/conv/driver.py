@@ -12,6 +12,7 @@ from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.integers import cdiv
 from tridnn.core.tensors import TensorSpec
 from tridnn.primitives.conv.geometry import Geometry
+from tridnn.primitives.pointwise.driver import activation_of
 
 # The short flags for depth, height and width, and their default.
 _PER_AXIS = {
@@ -48,7 +49,6 @@ _DIRECTION_BITS = {"forward": 1, "backward_data": 2, "backward_weights": 4}
 _PREFIX_MASKS = {"ConvolutionForward": 1, "ConvolutionBackwardData": 2, "ConvolutionBackwardWeights": 4}
 # Convolution, Bias, batch Norm, Activation.
 _FUSIONS = {"0": "CBNA", "1": "CNA", "2": "NA", "3": "CN", "4": "CBA", "5": "CA", "6": "CB"}
-_ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu", "softplus", "abs", "power", "clipped", "leaky", "elu")
 
 
 def read(command: DriverCommand) -> list[dict[str, Any]]:
@@ -81,21 +81,9 @@ def _read_fused(command: DriverCommand) -> dict[str, Any]:
     epilogue = Epilogue(
         scale=per_channel if "N" in stages else None,
         bias=per_channel if "B" in stages or "N" in stages else None,
-        activation=_activation(flags) if "A" in stages else Activation(),
+        activation=activation_of(flags, "activMode") if "A" in stages else Activation(),
     )
     return layer | {"direction": "forward", "epilogue": epilogue}
-
-
-def _activation(flags: Flags) -> Activation:
-    alpha = flags.number("alpha")
-    match name := flags.choice("activMode", {str(mode): name for mode, name in enumerate(_ACTIVATIONS)}):
-        case "clipped":
-            return Activation("relu", upper=alpha)
-        case "leaky":
-            return Activation("relu", slope=alpha)
-        case "elu":
-            return Activation("elu", alpha=alpha)
-    return Activation(name)
 
 
 def _layer(flags: Flags, dtype: torch.dtype, transposed: bool) -> dict[str, Any]:
