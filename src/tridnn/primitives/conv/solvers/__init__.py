@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from tridnn.core.problem import Solver
 from tridnn.primitives.conv.solvers.bias import SumBias
 from tridnn.primitives.conv.solvers.depthwise import Depthwise, DepthwiseWeights
-from tridnn.primitives.conv.solvers.gather import Gather
+from tridnn.primitives.conv.solvers.gather import Gather, TransposedGather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
 from tridnn.primitives.conv.solvers.pointwise import Pointwise, PointwiseWeights
 from tridnn.primitives.conv.solvers.tma import Tma, TmaAcrossBatch
 from tridnn.primitives.conv.solvers.tma_pointwise import TmaPointwise
 from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
-_CORRELATIONS: Sequence[Solver] = (Depthwise(), TmaPointwise(), Pointwise(), Tma(), Gather())
+_CORRELATIONS: Sequence[Solver] = (Depthwise(), TmaPointwise(), Pointwise(), Tma(), TransposedGather(), Gather())
 
 SOLVERS: Mapping[str, Sequence[Solver]] = {
     "forward": _CORRELATIONS,

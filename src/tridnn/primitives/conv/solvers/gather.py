@@ -1,6 +1,6 @@
 """The portable forward convolution and data gradient: an implicit GEMM that gathers its rows through masked loads.
 
-It serves every problem on every target, with no workspace.
+`Gather` serves every problem on every target, with no workspace.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import Axis, Correlation, is_channels_last
+from tridnn.primitives.conv.solvers.staging import Staging
 from tridnn.tiles import indexing
 from tridnn.tiles.epilogue import DeviceEpilogue, apply_epilogue, device_epilogue, load_residual
 from tridnn.tiles.indexing import Strided, address, strided, unravel, vector_length
@@ -148,8 +149,12 @@ class Gather:
             tiles = [*transposing_tiles(large), *tiles]
         return list(dict.fromkeys(tiles))
 
+    def arrange(self, form: Correlation, stage: Staging) -> Correlation:
+        return form
+
     def schedule(self, problem: ConvProblem, target: Target, config: Tile) -> Schedule:
-        form = Correlation.of(problem, target)
+        stage = Staging(target)
+        form = self.arrange(Correlation.of(problem, target), stage)
         vector, images = as_rows(form.axes, form.images)
         form = form.with_images(images)
         filters, _, channels = form.weights.shape[:3]
@@ -175,7 +180,26 @@ class Gather:
         launch = Launch(gather_correlation, (programs,), arguments, config.warps, config.stages)
         straddles_taps = channels < THIN_CHANNELS and channels % 16 != 0
         order = tile_order(target, problem.dtype, config) or ("thin" if straddles_taps else TAP_BY_TAP)
-        return Schedule(chunked(launch, target, wide), order)
+        return Schedule([*stage.launches, *chunked(launch, target, wide)], order, stage.scratch)
+
+
+class TransposedGather(Gather):
+    """Shifted rows of a channels-first image are read one element at a time, so a copy pays for itself."""
+
+    name = "transposed_gather"
+
+    def refusal(self, problem: ConvProblem, target: Target) -> str | None:
+        source = next(iter(problem.inputs.values()))
+        if is_channels_last(source) or source.shape[1] < THIN_CHANNELS * problem.geometry.groups or source.numel == 0:
+            return f"it is for channels-first tensors with {THIN_CHANNELS} channels or more to a group"
+        return None if problem.geometry.padding_mode == "zeros" else "a padding mode is meant to save a copy"
+
+    def arrange(self, form: Correlation, stage: Staging) -> Correlation:
+        channels = form.source.shape[2]
+        source, weights = (
+            view.narrow(2, 0, channels) for view in (stage.image(form.source), stage.filter(form.weights))
+        )
+        return replace(form, source=source, weights=weights)
 
 
 def _tiles(form: Correlation, tile: Tile) -> tuple[int, ...]:
