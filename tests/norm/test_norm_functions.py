@@ -124,6 +124,7 @@ def test_an_empty_batch(device):
         (lambda x: tridnn.group_norm(x, 2, activation="step"), "no activation"),
         (lambda x: tridnn.batch_norm(x, None, None), "inference needs them"),
         (lambda x: tridnn.batch_norm(x[:1, :, :1], None, None, training=True), "more than one value"),
+        (lambda x: tridnn.batch_norm(x, *torch.ones(2, 8, requires_grad=True)), "no gradients"),
         (lambda x: tridnn.instance_norm(x[0]), "at least 3 dimensions"),
     ],
 )

@@ -1,6 +1,9 @@
 """Every solver on every kind of layer: inside redzones, on poisoned memory, against float64."""
 
 import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import tridnn
 from support.compiling import ARCHITECTURES
@@ -54,3 +57,20 @@ def test_every_batch_can_keep_to_one_order(layer, direction):
         chosen = [tridnn.explain(problem, "sm_90")[0] for problem in problems]
     assert not any(each.refusal for each in chosen)
     assert len({each.schedule.order for each in chosen}) == 1
+
+
+@pytest.mark.interpreter
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_small_layer(data):
+    def pick(*options):
+        return data.draw(st.sampled_from(options))
+
+    channels, groups = pick((1, 1), (6, 2), (8, 8), (20, 2), (64, 4))
+    kind = pick("batch", f"group groups={groups}", f"running running_mean={channels} running_var={channels}")
+    batch = pick(1, 3) if "group" in kind else pick(3, 32)
+    shape = f"{batch}x{channels}{pick('x1x1', 'x5', 'x1x12', 'x2x3x3', 'x17x4')}"
+    direction, layouts = pick("forward", "backward"), ("", ":last")
+    other = f"{pick('residual', 'result') if direction == 'forward' else 'dy'}={shape}{pick(*layouts)}"
+    line = f"norm {direction} {pick('fp32', 'bf16')} {kind} x={shape}{pick(*layouts)} weight={channels} {other}"
+    verify_each_solver(line, torch.device("cpu"))

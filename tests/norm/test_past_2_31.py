@@ -1,13 +1,15 @@
 """Tensors of more than 2^31 elements. They repeat one sample, so PyTorch's answer for that one holds for all."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 
 import tridnn
-from support.parity import channels_last
+from support.parity import assert_matches, channels_last
+from tridnn.tiles import indexing
 
-pytestmark = pytest.mark.gpu
 SAMPLES = 2**11 + 2  # of 2^20 elements each
 LAYERS = {
     "batch_norm": lambda of, x: of.batch_norm(x, None, None, training=True),
@@ -18,6 +20,14 @@ LAYERS = {
 }
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", LAYERS)
+def test_wide_indices_on_a_small_tensor(name, monkeypatch):
+    monkeypatch.setattr(indexing, "NARROW_LIMIT", 0)
+    assert_matches(partial(LAYERS[name], tridnn), partial(LAYERS[name], functional), torch.randn(2, 64, 3, 6))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYERS)
 def test_both_directions(name):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:

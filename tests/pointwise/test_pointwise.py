@@ -11,7 +11,7 @@ from support.definitions import ACTIVATIONS
 from tridnn.core.epilogue import Activation
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import DTYPES, TensorSpec
-from tridnn.primitives.pointwise.problem import ARITHMETIC, PointwiseProblem
+from tridnn.primitives.pointwise.problem import ARITHMETIC, BINARY, PointwiseProblem
 from tridnn.tuning.verification import verify
 
 LAYOUTS = [
@@ -80,7 +80,7 @@ def test_second_derivatives_match_pytorch(activation):
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_arithmetic_follows_ieee_on_special_values(name, device):
     values = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -3.0], device=device)
-    operands = (values[:, None], values) if name not in ("neg", "exp") else (values,)
+    operands = (values[:, None], values) if name in BINARY else (values,)
     torch.testing.assert_close(run(name, *operands), ARITHMETIC[name](*operands), equal_nan=True)
 
 

@@ -77,3 +77,13 @@ def test_an_activation_in_place(device):
 )
 def test_driver_lines(kind, line, expected):
     assert [*map(str, kind.from_driver(DriverCommand.find(f"MIOpenDriver {line}")))] == [expected]
+
+
+@pytest.mark.interpreter
+def test_torch_compile_with_dynamic_shapes():
+    def model(of, x):
+        return of.softmax(of.avg_pool1d(of.leaky_relu(of.group_norm(x, 2), 0.2), 2), -1)
+
+    compiled = torch.compile(lambda x: model(tridnn, x), backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (6, 10):
+        assert_matches(compiled, lambda x: model(functional, x), torch.randn(3, 4, length))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tridnn.core.options import changes_in_force, resumed
 from tridnn.core.problem import Problem
@@ -86,6 +87,8 @@ class Layer(ABC):
         self._backward_operator.register_fake(empty)
 
     def __call__(self, settings: Any, *inputs: Any) -> Sequence[Tensor]:
+        if not is_dynamo_compiling() and has_torch_function_variadic(*inputs):  # so that a subclass stays one
+            return handle_torch_function(self.__call__, inputs, settings, *inputs)
         if runs_eagerly(*inputs):
             if is_differentiated(*inputs):
                 return _Forward.apply(_compute, self, settings, *inputs)

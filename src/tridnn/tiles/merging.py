@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,5 +24,5 @@ def _joined(view: View, dim: int) -> View:
 
 
 def widest_vector(length: int) -> int:
-    """The most elements, up to eight, in which rows of this length can be read."""
-    return math.gcd(length, 8)
+    """How many elements at a time rows of this length are read in. Pairs would not repay a binary of their own."""
+    return next(vector for vector in (8, 4, 1) if length % vector == 0)

@@ -30,6 +30,10 @@ def batch_norm(
     """Normalises each channel over the batch, and updates the running statistics; or in inference, uses them."""
     _check(input, activation, 2)
     if not training:
+        if torch.is_grad_enabled() and any(
+            each is not None and each.requires_grad for each in (running_mean, running_var)
+        ):
+            raise InvalidArgumentError("running_mean and running_var have no gradients, and must not require them")
         layer = Normalization("running", 1, eps, 0.1, activation or "identity")
         return normalize(layer, input, weight, bias, residual, running_mean, running_var)[0]
     if 0 < input.numel() == input.shape[1]:

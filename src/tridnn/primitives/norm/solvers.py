@@ -175,14 +175,16 @@ def _tiling(
 
 
 def _positions(sizes: Sizes, positions: int, shortest: int) -> tuple[int, int]:
-    """Samples and pixels for a tile. Overhang counts most, then a tile that is not full, then short runs of pixels."""
-    longest = power_of_two(sizes.pixels, 1, positions)
-    runs = [2**power for power in range(longest.bit_length()) if 2**power >= min(shortest, longest)]
+    """Samples and pixels for a tile. It weighs their overhang, a tile that is not full, and short runs of pixels."""
+    lengths = [min(4**power, positions) for power in range(8)]  # few, since each costs binaries of its own
+    longest = next((length for length in lengths if length >= sizes.pixels), positions)
+    runs = [length for length in lengths if min(shortest, longest) <= length <= longest]
 
     def cost(option: tuple[int, int]) -> float:
         samples, pixels = option
         area = round_up(sizes.samples, samples) * round_up(sizes.pixels, pixels)
-        return area * (positions / (samples * pixels)) ** 0.125 * 0.98 ** pixels.bit_length()
+        scatter = 1.3 if not sizes.is_last and pixels < 256 else 1  # memory is slower in runs of 128 bytes
+        return area * scatter * (positions / (samples * pixels)) ** 0.125 * 0.98 ** pixels.bit_length()
 
     return min(((power_of_two(sizes.samples, 1, positions // pixels), pixels) for pixels in runs), key=cost)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -18,6 +18,7 @@ from tridnn.core.target import Target
 from tridnn.primitives.pointwise.problem import PointwiseProblem, expanded
 from tridnn.tiles.activations import DeviceActivation, activate, activation_gradient, device_activation
 from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, strided, unravel, vector_length
+from tridnn.tiles.merging import merged
 from tridnn.tiles.overlap import await_predecessor, can_start_early
 
 _TILE_ELEMENTS = 2048
@@ -123,11 +124,8 @@ def _simplified(problem: PointwiseProblem) -> list[View]:
     specs = {**problem.inputs, **problem.outputs}
     views = [View.whole(name, expanded(spec, problem.result.shape)) for name, spec in specs.items()]
     result = views[-1]
-    dims = sorted((dim for dim, size in enumerate(result.shape) if size != 1), key=lambda dim: -result.strides[dim])
-    views = [view.permute(*dims) for view in views]
-    for dim in reversed(range(len(dims) - 1)):
-        if all(view.strides[dim] == view.shape[dim + 1] * view.strides[dim + 1] for view in views):
-            views = [_merged(view, dim) for view in views]
+    dims = sorted(range(len(result.shape)), key=lambda dim: -result.strides[dim])
+    views = merged([view.permute(*dims) for view in views], first=0)
     views = [view.unsqueeze(0, max(2 - len(view.shape), 0)) for view in views]
     *outer, last = range(len(views[0].shape))
     outer.sort(key=lambda dim: _is_contiguous_along(dim, views))
@@ -136,8 +134,3 @@ def _simplified(problem: PointwiseProblem) -> list[View]:
 
 def _is_contiguous_along(dim: int, views: Sequence[View]) -> bool:
     return any(view.strides[dim] == 1 < view.strides[-1] for view in views)
-
-
-def _merged(view: View, dim: int) -> View:
-    shape = (*view.shape[:dim], view.shape[dim] * view.shape[dim + 1], *view.shape[dim + 2 :])
-    return replace(view, shape=shape, strides=view.strides[:dim] + view.strides[dim + 1 :])
