@@ -10,7 +10,7 @@ from tridnn.core.schedule import View
 
 def merged(views: Sequence[View], first: int) -> list[View]:
     """Joins neighbours from dimension `first` on, and leaves at least one there. Elements keep their order."""
-    kept = [dim for dim, size in enumerate(views[0].shape) if dim < first or size > 1]
+    kept = [dim for dim, size in enumerate(views[0].shape) if dim < first or size != 1]
     views = [view.permute(*kept).unsqueeze(first, int(len(kept) == first)) for view in views]
     for dim in reversed(range(first, len(kept) - 1)):
         if all(view.strides[dim] == view.shape[dim + 1] * view.strides[dim + 1] for view in views):
