@@ -65,6 +65,8 @@ def main():
     if arguments.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the linear layer, which is PyTorch's
         torch.use_deterministic_algorithms(True)  # tridnn follows this switch
+    # Training magnifies rounding, and errors as large as TF32's would part the two curves within a hundred steps.
+    torch.backends.cudnn.allow_tf32 = False
     device, digits = "cuda" if torch.cuda.is_available() else "cpu", load_digits()
     images = torch.tensor(digits.images[:, None] / 8 - 1, dtype=torch.float32, device=device)
     labels = torch.tensor(digits.target, device=device)

@@ -42,6 +42,6 @@ def test_digits_train_as_on_pytorch_and_end_with_the_same_weights_twice(device, 
     assert "rnn backward" in first
     losses = [tuple(map(float, pair)) for pair in re.findall(r"step \d+ +(\S+) +(\S+)", first)]
     theirs, ours = zip(*losses, strict=True)
-    # A GPU multiplies in TF32, in either library, and a hundred steps of training magnify that.
+    # Over a hundred steps, noise of float32's size moves PyTorch's own loss by up to 0.007.
     assert ours == pytest.approx(theirs, abs=0.03 if device.type == "cuda" else 1e-4)
     assert ours[-1] < (0.3 if device.type == "cuda" else 0.95) * ours[0]

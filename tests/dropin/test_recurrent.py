@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import tridnn
 from support.models import Model, assert_near, calls, sample, served, step
@@ -52,7 +52,8 @@ def test_every_cell_and_overload(device, strictly, name, packed, way):
 
 def test_a_subclass_keeps_its_forward(device, strictly):
     layer, x = Residual(4, 4).to(device), sequences(device)
-    expected = results(layer, x)
+    # In float64, since a difference from cuDNN's float32 would not say which of the two errs.
+    expected = tree_map(torch.Tensor.float, results(copy.deepcopy(layer).double(), x.double()))
     converted = copy.deepcopy(tridnn.convert(layer))
     assert isinstance(converted, Residual)
     assert_near(results(converted, x), expected)
