@@ -45,9 +45,11 @@ class WholeSets:
         return None
 
     def configs(self, problem: NormProblem, target: Target) -> list[Tiling]:
-        width = Sizes.of(problem).width
-        rows = power_of_two(width)
-        tilings = (_tiling(problem, warps, 32, rows, rows if rows != width else 2**30) for warps in (8, 4, 16))
+        sizes = Sizes.of(problem)
+        width, rows = sizes.width, power_of_two(sizes.width)
+        is_long = sizes.samples > 1 and sizes.samples * sizes.pixels >= 2**15 and not sizes.is_last
+        teams = (16, 8, 4) if is_long and sizes.pixels % 4 == 0 else (8, 4, 16)  # on an H200, 16 warps gain 10% there
+        tilings = (_tiling(problem, warps, 32, rows, rows if rows != width else 2**30) for warps in teams)
         return list(dict.fromkeys(tilings))
 
     def schedule(self, problem: NormProblem, target: Target, config: Tiling) -> Schedule:
@@ -153,7 +155,7 @@ def _covered(sizes: Sizes, tiling: Tiling) -> int:
 def _is_flat(problem: NormProblem) -> bool:
     """Whether only a flat walk reads whole vectors, and the batch is large enough to make its partial sums few."""
     sizes = Sizes.of(problem)
-    is_odd = not sizes.is_last and sizes.pixels % 8 > 0
+    is_odd = not sizes.is_last and sizes.pixels % 4 > 0
     return is_odd and sizes.samples >= _FLAT_SAMPLES and sizes.channels * sizes.pixels % 8 == 0
 
 

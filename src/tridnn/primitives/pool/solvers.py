@@ -80,7 +80,8 @@ class Spread:
         return None if _as_row(problem) else "it takes the average of whole images only"
 
     def configs(self, problem: PoolProblem, target: Target) -> list[Tile]:
-        return _wide_tiles(problem)
+        tiles = _wide_tiles(problem)
+        return tiles if problem.x.channels_last else tiles[::-1]  # it only stores, so a small tile is over too soon
 
     def schedule(self, problem: PoolProblem, target: Target, config: Tile) -> Schedule:
         problem = _as_row(problem) or problem
