@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.dropin import recurrent
+from tridnn.dropin import fusion, layers, recurrent
 from tridnn.dropin.declining import ask_pytorch, refusal
 from tridnn.nn.recurrent import adopt
 from tridnn.planner.routing import autocast
@@ -35,10 +35,11 @@ _FUNCTIONS: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
     getattr(torch, name): (getattr(functions, name), partial(_check_convolution, getattr(functions, name)))
     for name in ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 } | {getattr(torch, cell): (partial(recurrent.serve, cell), partial(recurrent.names, cell)) for cell in recurrent.CELLS}
+_FUNCTIONS |= {theirs: (ours, partial(layers.check_on_meta, ours)) for theirs, ours in layers.FUNCTIONS.items()}
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Makes the model's convolutions and recurrent layers run on tridnn. Use what it returns.
+    """Makes the model's layers run on tridnn, and fuses those that it safely can. Use what it returns.
 
     Parameters stay the same objects under the same state_dict keys, so an optimizer made earlier still holds.
     """
@@ -55,7 +56,8 @@ def convert(model: nn.Module) -> nn.Module:
 def _convert_layer(module: nn.Module) -> nn.Module:
     if (replacement := adopt(module)) is not None:
         return replacement
-    if isinstance(module, _ConvNd | nn.RNNBase) and not isinstance(module, _Converted):
+    is_ours = isinstance(module, (_ConvNd, nn.RNNBase, *layers.MODULES)) or fusion.may_fuse(module)
+    if is_ours and not isinstance(module, _Converted):
         _change_class(module)
     return module
 
@@ -76,9 +78,17 @@ class _Converted:
         return _blank, (self.original,), self.__getstate__()  # the class has no name that pickle could import
 
 
+class _ConvertedSequence(_Converted):
+    def forward(self: Any, input: Any) -> Any:
+        return fusion.run(list(self), input)
+
+
 @cache
 def _converted(original: Any) -> Any:
-    return type(original.__name__, (_Converted, original), {"original": original})
+    mixin = _ConvertedSequence if original.forward is nn.Sequential.forward else _Converted
+    # torch.fx cannot trace into a norm, and leaves alone what it takes for torch.nn's.
+    home = original.__module__ if issubclass(original, layers.MODULES) else __name__
+    return type(original.__name__, (mixin, original), {"original": original, "__module__": home})
 
 
 def _blank(original: Any) -> Any:

@@ -12,8 +12,11 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.options import current_options
 from tridnn.dropin.declining import ask_pytorch, refusal, tensors_in
+from tridnn.dropin.layers import shortcuts
 from tridnn.dropin.routes import ROUTES, Route
+from tridnn.planner.ledger import count_fallback
 from tridnn.planner.operators import untraced
 from tridnn.planner.routing import fall_back, obstacle, pytorch_operators, this_thread
 from tridnn.runtime.devices import common_device, interpreting
@@ -42,9 +45,9 @@ class _Enabled:
 
 
 def enable() -> _Enabled:
-    """Routes PyTorch's convolutions and recurrent layers to tridnn, in every thread, until `disable`.
+    """Routes PyTorch's convolutions, recurrent layers, norms, pooling and softmax to tridnn, in every thread.
 
-    `with tridnn.enable():` does so for a block.
+    `with tridnn.enable():` does so for a block; otherwise it lasts until `disable`.
     """
     global _library
     with _lock:
@@ -69,9 +72,10 @@ def _register() -> torch.library.Library:
         for route in ROUTES
         for backend in ("CPU", "CUDA")
         for layer in (("", "Autograd") if route.differentiates else ("",))
+        if torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{route.operator}", backend)
     ]
     # All of PyTorch's kernels are fetched first: registering one key changes what the others default to.
-    overrides = [(route.operator, _override(route, key), key) for route, key in keys]
+    overrides = [(route.operator, _override(route, key), key) for route, key in keys] + shortcuts()
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -84,6 +88,7 @@ def _override(route: Route, key: str) -> Callable[..., Any]:
     original = torch.library.get_kernel(f"aten::{route.operator}", key)
     pytorch = functools.partial(original.call_boxed, DispatchKeySet(getattr(DispatchKey, key)))
     serve, on_gpu = route.serve, key.endswith("CUDA")
+    slower = route.slower if on_gpu else None
 
     @untraced
     def override(*arguments: Any) -> Any:
@@ -91,6 +96,10 @@ def _override(route: Route, key: str) -> Callable[..., Any]:
             return pytorch(*arguments)
         if on_gpu or interpreting():
             try:
+                if slower and (reason := slower(*arguments)) and _promises_nothing():
+                    for layer in route.names(*arguments):
+                        count_fallback(layer, reason)
+                    return pytorch(*arguments)
                 return serve(*arguments)
             except InvalidArgumentError:
                 if _refusal(route, arguments) is None:
@@ -98,6 +107,11 @@ def _override(route: Route, key: str) -> Callable[..., Any]:
         return _decline(route, pytorch, arguments)
 
     return override
+
+
+def _promises_nothing() -> bool:
+    options = current_options()
+    return not (options.strict or options.deterministic or options.check_numerics or options.solver)
 
 
 def _refusal(route: Route, arguments: tuple[Any, ...]) -> str | None:

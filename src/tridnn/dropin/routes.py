@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tridnn.dropin import recurrent
+from tridnn.dropin import layers, recurrent
 from tridnn.primitives.conv import aten as conv
 
 
 class Route(NamedTuple):
-    """Both functions take the operator's arguments."""
+    """The functions take the operator's arguments."""
 
     operator: str  # within aten, with its overload
     serve: Callable[..., Any]
     # What a report calls the work. It launches nothing, and raises InvalidArgumentError where the call is not for us.
     names: Callable[..., Sequence[str]]
     differentiates: bool = False  # whether `serve` brings its own derivatives, where PyTorch's would not do
+    slower: Callable[..., str | None] | None = None  # why PyTorch's own kernel is quicker on a GPU, where it is
 
 
 ROUTES = (
@@ -29,4 +30,5 @@ ROUTES = (
         for cell in recurrent.CELLS
         for overload in ("input", "data")
     ),
+    *(Route(*fields) for fields in layers.operators()),
 )

@@ -1,0 +1,87 @@
+"""What `convert` does to norms, pooling and softmax, and to neighbours that can be fused."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import tridnn
+
+
+@pytest.fixture
+def pair(device):
+    """A model, its converted copy, and an input."""
+    model = nn.Sequential(
+        *(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8, momentum=None), nn.ReLU6(inplace=True)),
+        *(nn.MaxPool2d(2), nn.GroupNorm(2, 8), nn.SiLU()),
+        *(nn.Conv2d(8, 8, 1), nn.LeakyReLU(0.2), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(2), nn.LogSoftmax(1)),
+    ).to(device, torch.float64)
+    for tensor in model[1].state_dict().values():
+        tensor.add_(torch.rand(tensor.shape).to(tensor))
+    tridnn.report(reset=True)
+    return model, tridnn.convert(copy.deepcopy(model)), torch.randn(2, 4, 8, 8, device=device, dtype=torch.float64)
+
+
+def forward_calls():
+    layers = [row.layer.split() for row in tridnn.report().served if " forward " in row.layer]
+    return [" ".join([words[0], *(word[11:] for word in words if word.startswith("activation="))]) for words in layers]
+
+
+def test_training_fuses_each_norm_with_its_activation(pair):
+    model, converted, x = pair
+    with tridnn.options(strict=True):
+        for each in (model, converted):
+            each(x).square().sum().backward()
+    assert forward_calls() == ["conv", "norm relu,upper:6", "pool", "norm silu", "conv", "pool", "pool", "softmax"]
+    torch.testing.assert_close(converted.state_dict(), model.state_dict())
+    torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (converted, model)))
+
+
+@torch.no_grad()
+def test_inference_folds_a_batch_norm_into_its_convolution(pair):
+    model, converted, x = pair
+    saved = io.BytesIO()
+    torch.save(converted, saved)
+    converted = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    torch.testing.assert_close(converted.eval()(x), model.eval()(x))
+    assert forward_calls()[:4] == ["conv relu,upper:6.0", "pool", "norm silu", "conv relu,slope:0.2"]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_hook_still_sees_its_layer(pair, place):
+    seen = []
+    for each in pair[:2]:
+        each.eval()[place].register_forward_hook(lambda module, inputs, output: seen.append(output.clone()))
+        each(pair[2])
+    torch.testing.assert_close(*seen)
+
+
+def test_an_invalid_call_gets_pytorchs_error_and_is_counted_once_by_the_norm(device):
+    model = tridnn.convert(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU())).to(device)
+    with pytest.raises(ValueError, match="Expected more than 1 value per channel"):
+        model(torch.ones(1, 3, device=device))
+    assert model[0].num_batches_tracked == 1
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("way", ["subclass", "fx", "compile"])
+def test_a_converted_model_keeps_pytorchs_features(way):
+    class Image(torch.Tensor):
+        pass
+
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Softmax(1))
+    converted, x = tridnn.convert(copy.deepcopy(model)), torch.randn(2, 2, 4, 4)
+    if way == "subclass":
+        x = x.as_subclass(Image)
+    elif way == "fx":
+        converted = torch.fx.symbolic_trace(converted)
+    else:
+        converted = torch.compile(converted, backend="aot_eager", fullgraph=True)
+    tridnn.report(reset=True)
+    y = converted(x)
+    assert type(y) is type(x)
+    assert forward_calls() == ["conv", "norm", "pool", "softmax"]
+    torch.testing.assert_close(y, model(x))
