@@ -14,6 +14,7 @@ from tridnn.core.problem import Problem
 from tridnn.runtime.plan import Plan
 from tridnn.tuning.verification import laid_out
 
+_LONGEST_STALL_US = 20_000
 _BURST = 6  # calls between two events
 _HEAD_START_CYCLES = 100_000  # per launch: the GPU idles while the host queues a burst, so host time is not measured
 # Who runs in each round: those whose best lap is within this factor of the best of all. Noise only ever adds time.
@@ -40,7 +41,12 @@ def race(
         announce(plan)
         return track.burst(plan, calls)
 
-    laps = {plan: [lap(plan, 1)] for plan in plans}
+    def qualifying_lap(plan: Plan) -> float:
+        """One stall of the host must not put a quick plan out of the race."""
+        first = lap(plan, 1)
+        return min(first, lap(plan, 1)) if track.is_gpu and first < _LONGEST_STALL_US else first
+
+    laps = {plan: [qualifying_lap(plan)] for plan in plans}
     finalists = list(plans)
     for cut in _CUTS if track.is_gpu else ():
         quickest = min(map(min, laps.values()))

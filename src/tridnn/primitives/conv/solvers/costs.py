@@ -50,7 +50,7 @@ def microseconds(work: Work, target: Target, rates: Rates = RATES) -> float:
         product = tile.rows * tile.columns * work.depth_bytes / 128**3 * (rates.product + busy * rates.crowded_product)
         fetch = work.rows_fetched * (rates.row + busy * rates.crowded_row)
         summing = work.steps * _slowest(product, fetch, rates.latency / (work.stages - 1))
-        return rates.tile + (_slowest(summing, store) if tile.teams == 2 else summing + store)
+        return rates.tile + (_slowest(summing, store) if tile.teams == 2 and not work.scattered else summing + store)
 
     full_waves, rest = divmod(work.tiles, target.multiprocessors)
     waves = full_waves * wave(1) + (wave(rest / target.multiprocessors) if rest else 0)

@@ -52,7 +52,7 @@ def _strip_lengths(problem: ConvProblem, axis: Axis, size: int, multiple: int) -
 
     def cost(length: int) -> float:
         vector = 1 if is_channels_last(problem.x) else math.gcd(length, size, 8)
-        return cdiv(size, length) * (length + axis.taps / 2 + 1) * (1 + 1 / vector)
+        return cdiv(size, length) * (length + axis.taps / 2 + 2) * (1 + 1 / vector)
 
     is_sequence = len(problem.geometry.stride) == 1
     options = (8, 4) if is_sequence else (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, 14, 16)
@@ -165,8 +165,8 @@ class DepthwiseWeights:
             for channels in ((4, 2) if sums < _SMALL_FILTER else (2, 4)) if channels_last else (1,):
                 threads_per_team = members * form.result.numel // (sums * channels)
                 most = math.prod(_strips(problem, form.positions, length)) // (4 * members)
-                for threads in (1024 * target.multiprocessors, 512 * target.multiprocessors):
-                    teams = max(min(threads // max(threads_per_team, 1), most), 1)
+                for threads in (512, 1024) if channels == 2 else (1024, 512):  # on a multiprocessor
+                    teams = max(min(threads * target.multiprocessors // max(threads_per_team, 1), most), 1)
                     choices.append(Config(length, channels, teams * members))
         return list(dict.fromkeys(choices))
 

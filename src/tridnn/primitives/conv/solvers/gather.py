@@ -105,11 +105,7 @@ def largest_tile(dtype: torch.dtype, tf32: bool) -> Tile:
 
 def transposing_tiles(tile: Tile) -> list[Tile]:
     """Hopper's own instruction cannot transpose TF32 operands. With two warps Triton takes the older one, which can."""
-    return [
-        replace(tile, rows=min(tile.rows, 64), warps=2),
-        replace(tile, warps=2),
-        replace(tile, warps=2, depth=16, stages=4),
-    ]
+    return [replace(tile, warps=2, depth=16, stages=4), replace(tile, warps=2)]
 
 
 def tile_order(target: Target, dtype: torch.dtype, tile: Tile) -> Hashable:

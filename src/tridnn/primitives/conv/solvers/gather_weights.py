@@ -177,7 +177,7 @@ def _tile_choices(problem: ConvProblem, target: Target) -> list[Tile]:
     rows = power_of_two(form.result.shape[0], 16, most.rows)
     columns = power_of_two(math.prod(form.result.shape[2:]), 16, most.columns)
     large = Tile(rows, columns, most.depth, most.warps if (rows, columns) == (most.rows, most.columns) else 4)
-    transposing = transposing_tiles(large) if form.tf32 and target.is_hopper and is_channels_last(problem.x) else []
+    transposing = transposing_tiles(large)[1:] if form.tf32 and target.is_hopper and is_channels_last(problem.x) else []
     return list(dict.fromkeys([*transposing, large, Tile(min(rows, 64), min(columns, 64), most.depth)]))
 
 

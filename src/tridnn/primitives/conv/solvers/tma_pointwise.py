@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tridnn.core.integers import cdiv, power_of_two
+from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
@@ -116,8 +116,11 @@ class TmaPointwise:
         return None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        wide = [Config(128, 128), Config(128, 256)] if Correlation.of(problem, target).weights.shape[0] > 64 else []
-        return [*wide, Config(64, 256), Config(64, 128)]
+        filters = Correlation.of(problem, target).weights.shape[0]
+        narrow, wide = [Config(64, 256), Config(64, 128)], [Config(128, 128), Config(128, 256)]
+        if filters <= 64:
+            return narrow
+        return wide + narrow if round_up(filters, 128) == round_up(filters, 64) else narrow + wide
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         form, stage = Correlation.of(problem, target), staging.Staging(target)
