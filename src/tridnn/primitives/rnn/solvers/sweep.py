@@ -64,15 +64,15 @@ class Place(NamedTuple):
 
     d: Any
     first: Any  # sequence
-    b: Any  # [SEQUENCES, 1], counted from the first
-    u: Any  # [1, UNITS]
-    lengths: Any  # [SEQUENCES, 1]
+    b: Any  # the sequences, counted from the first, along one dimension of a tile
+    u: Any  # the units, along the other
+    lengths: Any  # of each sequence
     steps: Any  # of the longest
 
 
 class Step(NamedTuple):
     row: Any  # of the first sequence
-    live: Any  # [SEQUENCES, 1]
+    live: Any  # whether each sequence has this step
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,13 +24,21 @@ from tridnn.primitives.rnn.solvers.team_registers import register_team_backward,
 from tridnn.primitives.rnn.solvers.team_shared import shared_team_backward, shared_team_forward
 
 _USABLE_REGISTERS = 224  # of a thread's 255
-# A step's microseconds, fitted on an H200, by whether the weights are in registers and whether it goes backward.
-_COSTS = {
-    (True, False): (0.6, 0.1, 0.04, 0.55, 0.1, 0.15),
-    (True, True): (0.85, 0.0, 0.2, 0.5, 0.25, -0.15),
-    (False, False): (1.35, 0.01, 0.045, 0.42, 0.0, 0.0),
-    (False, True): (1.25, 0.145, 0.05, 0.3, 0.0, 0.25),
-}
+
+
+class _Cost(NamedTuple):
+    """The microseconds of a step, fitted on an H200."""
+
+    base: float
+    reading: float  # per thousand words
+    crowding: float  # more, where every multiprocessor reads as much
+    multiplying: float  # per megabyte of weights and sequence
+    holding: float  # per kilobyte of a tile
+    eight_warps: float
+
+
+_REGISTER_COSTS = (_Cost(0.6, 0.1, 0.04, 0.55, 0.1, 0.15), _Cost(0.85, 0, 0.2, 0.5, 0.25, -0.15))  # forward, backward
+_SHARED_COSTS = (_Cost(1.35, 0.01, 0.045, 0.42, 0, 0), _Cost(1.25, 0.145, 0.05, 0.3, 0, 0.25))
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,7 @@ class _Member:
         if self.config.in_registers:
             sums = self.rows * sequences // 32 * (2 if self.rows == self.config.units else 1)
             has_room = (self.weight_bytes // 4 + self.words_read) // threads + sums <= _USABLE_REGISTERS
+            has_room &= power_of_two(sums) * threads * 4 <= target.shared_memory
         else:  # only Hopper's matrix instruction reads its left operand from shared memory
             passing = sequences * (self.shape.PIECE * (4 if self.sends_shares else size) + self.rows * 4)
             has_room = target.is_hopper and self.weight_bytes + passing + KIB <= target.shared_memory
@@ -100,16 +109,14 @@ class _Member:
         return min(target.multiprocessors // self.count, max(group_count(self.problem, self.config.sequences), 1))
 
     def microseconds(self, target: Target) -> float:
-        (base, reading, crowding, multiplying, holding, more_warps), config = (
-            _COSTS[self.config.in_registers, self.problem.is_backward],
-            self.config,
-        )
-        teams, tile_bytes = self.teams_at_once(target), config.sequences * config.units * self.problem.dtype.itemsize
+        config, teams = self.config, self.teams_at_once(target)
+        cost = (_REGISTER_COSTS if config.in_registers else _SHARED_COSTS)[self.problem.is_backward]
         # Absent sequences are not read into registers.
         words = self.words_read * (min(self.problem.batch / config.sequences, 1) if config.in_registers else 1)
         busy = teams * self.count / target.multiprocessors
-        step = base + (reading + crowding * busy) * words / 1e3 + more_warps * (config.warps > 4)
-        step += multiplying * self.weight_bytes * config.sequences / 1e6 + holding * tile_bytes / 1e3
+        step = cost.base + (cost.reading + cost.crowding * busy) * words / 1e3 + cost.eight_warps * (config.warps == 8)
+        step += cost.multiplying * self.weight_bytes * config.sequences / 1e6
+        step += cost.holding * config.sequences * config.units * self.problem.dtype.itemsize / 1e3
         return step * cdiv(group_count(self.problem, config.sequences), teams)
 
 
