@@ -82,7 +82,7 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
         ("conv -H 2", "the filter spans 3"),
         ("conv -I CHWN", "--in_layout must be one of"),
         ("conv -n 999999999", "past the limit"),
-        ("CBAInfer -J 2", "no batch norm without a convolution"),
+        ("CBAInfer -J 2", "no CBAInfer line without a convolution"),
         ("CBAInfer -m 6", "'power' is no activation"),
         ("conv forward bf16 x=1x1x4", "needs x and w"),
         (f"conv forward bf16 x={'9' * 5000}x1x4 w=1x1x1", "too many digits"),

@@ -75,7 +75,7 @@ def _read_fused(command: DriverCommand) -> dict[str, Any]:
     dtype, flags = command.dtype, command.flags(_FUSED, _STEERING)
     stages = flags.choice("fusion_mode", _FUSIONS)
     if "C" not in stages:
-        raise InvalidArgumentError("tridnn has no batch norm without a convolution before it")
+        raise InvalidArgumentError("tridnn reads no CBAInfer line without a convolution: write it as a `norm` problem")
     layer = _layer(flags, dtype, transposed=False)
     per_channel = TensorSpec.dense(layer["y"].shape[1:2], dtype)
     epilogue = Epilogue(

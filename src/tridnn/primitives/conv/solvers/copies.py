@@ -59,8 +59,10 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
         source, result = merge_into_last_axis([source, result], dims=(4, 3))
     if source.shape[1:3] == result.shape[1:3]:
         source, result = _merge([source, result], 1, into=2) or (source, result)
-    wide, early_start = needs_wide_indices([source, result]), can_start_early(target)
     samples, groups, channels, depth, height, width = result.shape
+    # Dividing in 64 bits is slow, and a large tensor seldom has that many pixels.
+    far, wide = needs_wide_indices([source, result]), needs_wide_indices([], samples * depth * height * width, channels)
+    early_start = can_start_early(target)
     vector, channel_tile = vector_length(source), power_of_two(channels, 2, 64)
     pixel_tile = min(_TILE_ELEMENTS // channel_tile, 512)
     tiles = (cdiv(samples * depth * height * width, pixel_tile), groups, cdiv(channels, channel_tile))
@@ -71,8 +73,8 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     channel_vector = math.gcd(channels, vector)
     outer = (Integer(size, wide=wide) for size in (samples, depth, height))
     arguments = {
-        "source": strided(source, wide, row_vector if source.strides[5] == 1 else channel_vector),
-        "result": strided(result, wide, row_vector if result.strides[5] == 1 else channel_vector),
+        "source": strided(source, far, row_vector if source.strides[5] == 1 else channel_vector),
+        "result": strided(result, far, row_vector if result.strides[5] == 1 else channel_vector),
         "source_sizes": (
             hinted(source.shape[5], row_vector, wide),
             hinted(source.shape[2], vector if source.strides[2] == 1 else 1, wide),

@@ -29,7 +29,7 @@ class Rates(NamedTuple):
     product: float = 0.26  # 128 by 128 by 128 bytes
     crowded_product: float = 0.086
     row: float = 0.00059
-    crowded_row: float = 0.0006
+    crowded_row: float = 0.00068
     latency: float = 0.81  # of a fetch, which the stages in flight share
     tile: float = 0.55
     store: float = 0.63  # 32 KiB
