@@ -46,6 +46,7 @@ def shifted(tensor):
         ("x", lambda t: t.to("meta"), "x is on meta"),
         ("x", torch.Tensor.tolist, "x must be a tensor"),
         ("x", torch._neg_view, "x is sparse or lazily negated"),
+        ("x", lambda t: torch._efficientzerotensor(t.shape, device=t.device), "x is .* or zeroed"),
         ("dy", shifted, "dy is not aligned to 16 bytes"),
         ("out", lambda t: t[:1].expand(t.shape), "dw has strides"),
         ("out", lambda t: [t, t], "writes the outputs dw"),
@@ -66,6 +67,13 @@ def test_what_is_written_may_overlap_nothing(plan, given):
     with pytest.raises(tridnn.TridnnError, match="workspace is written, and shares memory with dy"):
         plan.run(**given | {"workspace": given["dy"].flatten().view(torch.uint8)})
     assert plan.run(given["x"], given["x"]).isfinite().all()
+
+
+def test_autograd_learns_that_the_callers_output_was_overwritten(plan, given):
+    loss = (torch.ones(1, device=plan.device, requires_grad=True) * given["out"]).sum()
+    plan.run(**given)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_missing_and_surplus_inputs_are_refused(plan, given):

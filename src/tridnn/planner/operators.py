@@ -18,6 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from tridnn.core.tensors import is_lazy
 from tridnn.runtime.devices import interpreting
 
 # An autograd.Function without the Python wrapper that looks for torch.func, which `define` attends to instead.
@@ -37,7 +38,7 @@ def is_direct(*tensors: Tensor | None) -> bool:
             (tensor.is_cuda or (tensor.is_cpu and interpreting()))
             and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
             and _has_storage(tensor)
-            and not tensor.is_neg()
+            and not is_lazy(tensor)
         ):
             return False
     return True

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tridnn.core.errors import NoSolverError
 from tridnn.core.options import current_options
+from tridnn.core.tensors import is_lazy
 from tridnn.planner.ledger import count_fallback
 from tridnn.runtime.devices import common_device, runs_kernels
 
@@ -49,7 +50,7 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     if not runs_kernels(device):
         return f"the tensors are on {device.type}, and the kernels run on a GPU or in the interpreter"
     if not all(tensor is None or _holds_plain_data(tensor) for tensor in tensors):
-        return "a tensor is sparse, lazily negated, or of a subclass that handles its own operators"
+        return "a tensor is sparse, lazily negated or zeroed, or of a subclass that handles its own operators"
     return None
 
 
@@ -72,4 +73,4 @@ def fall_back(layer: str, reason: str) -> None:
 
 def _holds_plain_data(tensor: Tensor) -> bool:
     plain_class = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain_class and tensor.layout is torch.strided and not tensor.is_neg()
+    return plain_class and tensor.layout is torch.strided and not is_lazy(tensor)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.tensors import ALIGNMENT, TensorSpec
+from tridnn.core.tensors import ALIGNMENT, TensorSpec, is_lazy
 
 
 class Operand(NamedTuple):
@@ -49,8 +49,8 @@ def _unusable(tensor: object, device: torch.device) -> str | None:
         return f"must be a tensor, not {type(tensor).__name__}"
     if tensor.device != device:
         return f"is on {tensor.device}, and the plan on {device}"
-    if tensor.layout is not torch.strided or tensor.is_neg():
-        return "is sparse or lazily negated"
+    if tensor.layout is not torch.strided or is_lazy(tensor):
+        return "is sparse or lazily negated or zeroed"
     return None
 
 

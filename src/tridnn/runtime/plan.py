@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.autograd.graph import increment_version
 
-from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.errors import InvalidArgumentError, TridnnError
 from tridnn.core.limits import validate_launch
 from tridnn.core.problem import Candidate, Problem
 from tridnn.core.schedule import Launch
@@ -54,6 +55,13 @@ def _build(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
         return [HipLauncher(*each) if target.is_amd else CudaLauncher(*each, device.index) for each in compiled]
 
 
+def _check_allocated(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+    """Sharding and offloading free a tensor's storage and keep its shape. A kernel that read it would lose the GPU."""
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor.numel() and not tensor.data_ptr():
+            raise TridnnError(f"{name} has shape {tuple(tensor.shape)} and no memory: its storage was freed")
+
+
 class Plan:
     """One candidate for one problem, ready to launch. It holds no tensors, and threads may share it."""
 
@@ -91,6 +99,7 @@ class Plan:
         inputs += tuple(named_inputs[name] for name in names[len(inputs) :])
         outputs = self.new_outputs() if out is None else [out] if isinstance(out, Tensor) else list(out)
         self.check(inputs, outputs, workspace)
+        increment_version(outputs)  # as after any write in place, autograd must not trust a copy that it saved
         self.execute(inputs, outputs, workspace)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -111,8 +120,10 @@ class Plan:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None = None) -> None:
-        """Launches with no checks, for callers that chose this plan by these very tensors."""
+        """Launches without `check`, for callers that chose this plan by these very tensors."""
         buffers = dict(zip(self._operand_names, map(Tensor.data_ptr, (*inputs, *outputs)), strict=True))
+        if 0 in buffers.values():
+            _check_allocated(self._operand_names, (*inputs, *outputs))
         if self._scratch_offsets:
             if workspace is None:
                 workspace = self._empty((self.workspace_bytes,), (1,), torch.uint8)
