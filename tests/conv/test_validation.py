@@ -94,11 +94,10 @@ def test_a_dtype_that_no_kernel_takes(device, dtype):
         (torch.zeros(2, 8, 4, 4), [True], "output_mask must have three entries"),
     ],
 )
-@pytest.mark.parametrize("place", ["kernels", "fallback"], indirect=True)
 def test_an_invalid_gradient(place, dy, mask, cause):
     x, w = torch.zeros(X, device=place), torch.zeros(W, device=place)
     with pytest.raises(tridnn.TridnnError, match=cause):
-        tridnn.convolution_backward(dy, x, w, None, [1], [0], [1], False, [0], 1, mask)
+        tridnn.convolution_backward(dy.to(place), x, w, None, [1], [0], [1], False, [0], 1, mask)
 
 
 def test_output_padding_is_checked_even_where_it_is_ignored(place):
@@ -122,6 +121,20 @@ def test_unknown_names_are_answered_with_the_known_ones():
         tridnn.explain(tridnn.ConvProblem.from_tensors(x, w), "h100")
     with pytest.raises(tridnn.TridnnError, match=r"no solver 'fft': .*gather"), tridnn.options(solver="fft"):
         tridnn.explain(tridnn.ConvProblem.from_tensors(x, w), "sm_90")
+
+
+@pytest.mark.parametrize("function", [tridnn.explain, tridnn.plan, tridnn.find])
+def test_a_problems_text_is_no_problem(function):
+    with pytest.raises(tridnn.TridnnError, match=r"expected a problem, .*ConvProblem.parse makes, not a str"):
+        function("conv forward fp32 x=1x1x4 w=1x1x1")
+
+
+def test_a_target_and_a_device_are_not_taken_for_each_other():
+    problem = tridnn.ConvProblem.parse("conv forward fp32 x=1x1x4 w=1x1x1")
+    with pytest.raises(tridnn.TridnnError, match="'sm_90' is no device"):
+        tridnn.plan(problem, "sm_90")
+    with pytest.raises(tridnn.TridnnError, match="unknown target device"):
+        tridnn.explain(problem, torch.device("cpu"))
 
 
 def test_without_triton_the_fallback_works_and_the_kernels_name_the_extra():

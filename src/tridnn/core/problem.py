@@ -151,6 +151,13 @@ class Problem(ABC):
         return kinds[primitive].from_words(words)
 
 
+def check_is_problem(given: object) -> None:
+    if not isinstance(given, Problem):
+        raise InvalidArgumentError(
+            f"expected a problem, as ConvProblem.from_tensors or ConvProblem.parse makes, not a {type(given).__name__}"
+        )
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A solver with one of its configs, or with the reason that it may not run."""

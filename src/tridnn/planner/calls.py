@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.options import current_options
-from tridnn.core.problem import Problem
+from tridnn.core.problem import Problem, check_is_problem
 from tridnn.core.tensors import ALIGNMENT
 from tridnn.planner.choice import choose
 from tridnn.planner.finding import Finding, needs_search, search_and_record, search_lock
@@ -27,6 +27,7 @@ _plans_lock = threading.Lock()
 
 def plan(problem: Problem, device: torch.device | str | int | None = None) -> Plan:
     """The Plan that the current options choose, compiled for `device`: by default, the current GPU."""
+    check_is_problem(problem)
     device, options = _kernel_device(device), current_options()
     key = (problem, device, options)
     if found := _plans.get(key):
@@ -46,6 +47,7 @@ def find(
     The verified come first, quickest first, with `.time_us`. The rest have their `.outcome`, such as "rejected", and
     the reason in `.refusal`. After `budget` seconds no further candidate is begun.
     """
+    check_is_problem(problem)
     device = _kernel_device(device)
     if is_capturing(device):
         raise InvalidArgumentError("find cannot search while a graph is being captured: call it before")

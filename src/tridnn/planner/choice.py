@@ -8,7 +8,7 @@ from dataclasses import replace
 from tridnn.core.errors import InvalidArgumentError, LaunchGeometryError, NoSolverError
 from tridnn.core.limits import validate_launch
 from tridnn.core.options import Options, current_options
-from tridnn.core.problem import Candidate, Problem, Solver
+from tridnn.core.problem import Candidate, Problem, Solver, check_is_problem
 from tridnn.core.target import Target
 from tridnn.planner.ranking import by_record
 from tridnn.runtime.devices import require_triton, resolve_target
@@ -20,6 +20,7 @@ def explain(problem: Problem, target: Target | str | None = None) -> list[Candid
 
     `target` is a name such as "sm_90" or "gfx942", and by default the current GPU. Nothing is allocated or compiled.
     """
+    check_is_problem(problem)
     found = _in_order_of_choice(problem, resolve_target(target), current_options())
     return sorted(found, key=lambda candidate: candidate.refusal is not None)
 

@@ -39,7 +39,10 @@ def common_device(tensors: Iterable[torch.Tensor | None]) -> torch.device:
 
 def resolve_device(device: torch.device | str | int | None = None) -> torch.device:
     """The device with its index. By default the current GPU, or the CPU where there is none."""
-    found = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        found = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except (RuntimeError, TypeError):
+        raise InvalidArgumentError(f"{device!r} is no device of this machine, such as 'cuda:0'") from None
     if found.type != "cuda":
         return found
     if not torch.cuda.is_available():
@@ -64,4 +67,4 @@ def resolve_target(target: Target | str | None = None) -> Target:
     """A target, a name such as "sm_90", or by default the default device's."""
     if target is None:
         return target_of(resolve_device())
-    return Target.named(target) if isinstance(target, str) else target
+    return target if isinstance(target, Target) else Target.named(target)

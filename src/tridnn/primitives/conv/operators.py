@@ -13,6 +13,7 @@ from tridnn.planner.routing import fall_back, obstacle, pytorch_operators
 from tridnn.primitives.conv import fallback, ops
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.layout import gives_channels_last
+from tridnn.primitives.conv.problem import check_same_dtype
 from tridnn.runtime.devices import common_device
 
 GEOMETRY_SCHEMA = (
@@ -60,6 +61,7 @@ def empty_output(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) 
 def empty_gradient(dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: Geometry) -> Tensor:
     if dy.shape != (shape := _checked_output_shape(x, w, geometry, dy)):
         raise InvalidArgumentError(f"the output's gradient must have shape {shape}, not {tuple(dy.shape)}")
+    check_same_dtype({"input": x.dtype, "gradient": dy.dtype})
     if direction == "backward_bias":
         return dy.new_empty(dy.shape[1])
     return _empty(dy, (x if direction == "backward_data" else w).shape, gives_channels_last(x, w, geometry))
@@ -67,8 +69,7 @@ def empty_gradient(dy: Tensor, x: Tensor, w: Tensor, direction: str, geometry: G
 
 def _checked_output_shape(x: Tensor, w: Tensor, geometry: Geometry, third: Tensor | None) -> tuple[int, ...]:
     common_device((x, w, third))  # one meta tensor among real ones brings a call here
-    if w.dtype != x.dtype:
-        raise InvalidArgumentError(f"the operands must have one dtype: input is {x.dtype}, weight is {w.dtype}")
+    check_same_dtype({"input": x.dtype, "weight": w.dtype})
     return geometry.output_shape(x.shape, w.shape)
 
 

@@ -70,7 +70,7 @@ class ConvProblem(Problem):
         for name, spec in {**self.inputs, **self.outputs}.items():
             if spec.dtype not in DTYPE_NAMES:
                 raise InvalidArgumentError(f"{name} has dtype {spec.dtype}; convolution takes {', '.join(DTYPES)}")
-        _check_same_dtype({name: self.inputs[name].dtype for name in OPERANDS[self.direction][0]})
+        check_same_dtype({name: self.inputs[name].dtype for name in OPERANDS[self.direction][0]})
         if self.tf32 and self.dtype != torch.float32:
             raise InvalidArgumentError(f"TF32 is a way to multiply float32, not {self.dtype}")
         if self.geometry.padding_mode != "zeros" and self.direction == "backward_data":
@@ -119,7 +119,7 @@ class ConvProblem(Problem):
         activation: Activation | str = "identity",
     ) -> ConvProblem:
         """The result gets the strides that PyTorch would give it, and so does `dy` where it is left out."""
-        _check_same_dtype({"input": x.dtype, "weight": w.dtype} | ({} if dy is None else {"gradient": dy.dtype}))
+        check_same_dtype({"input": x.dtype, "weight": w.dtype} | ({} if dy is None else {"gradient": dy.dtype}))
         y_shape = geometry.output_shape(x.shape, w.shape)
         channels_last = x.dtype in DTYPE_NAMES and gives_channels_last(x, w, geometry)
         specs = [TensorSpec.of(x), TensorSpec.of(w), TensorSpec.dense(y_shape, x.dtype, channels_last)]
@@ -236,7 +236,7 @@ def _layout_kind(spec: TensorSpec) -> str:
     return f"{order}:{DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
 
 
-def _check_same_dtype(dtypes: Mapping[str, torch.dtype]) -> None:
+def check_same_dtype(dtypes: Mapping[str, torch.dtype]) -> None:
     if len(set(dtypes.values())) > 1:
         listed = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise InvalidArgumentError(f"the operands must have one dtype: {listed}")
