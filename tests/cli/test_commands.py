@@ -139,6 +139,12 @@ def test_tune_records_once_and_db_moves_the_records(cli, monkeypatch, tmp_path):
     assert cli("db", "list", "--json").rows == listed
 
 
+def test_tune_says_why_the_options_leave_no_candidate(cli):
+    result = cli("tune", SMALL, "--solver", "depthwise", "--json", status=1)
+    assert result.rows[0]["candidates"] == []
+    assert "depthwise: it is for groups of one channel" in result.stderr
+
+
 def test_doctor_runs_every_solver_that_this_machine_can(cli):
     statuses = {row["check"]: row for row in cli("doctor", "--json").rows}
     for kind in Problem.kinds().values():

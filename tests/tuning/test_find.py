@@ -67,6 +67,25 @@ def test_each_check_rejects_its_fault(plant, device, fault):
     assert shlex.split(str(caught[0].message).split("reproduce it: ")[1]) == ["tridnn", "tune", "--again", str(PROBLEM)]
 
 
+@pytest.mark.interpreter
+def test_the_command_that_reproduces_a_rejection_keeps_deterministic_mode(plant):
+    plant("overrun")
+    with tridnn.options(deterministic=True), pytest.warns(RuntimeWarning, match="tune --again --deterministic 'conv"):
+        find(PROBLEM, "cpu")
+
+
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_nan_is_right_where_the_reference_has_one_and_nowhere_else(plant, monkeypatch):
+    one_value = Problem.parse("norm forward fp32 batch x=1x3 running_mean=3 running_var=3")
+    assert {finding.outcome for finding in find(one_value, "cpu")} == {"verified"}
+
+    plant("sound")
+    monkeypatch.setattr(tridnn.ConvProblem, "reference", lambda *_: [torch.full(PROBLEM.y.shape, torch.nan).double()])
+    with pytest.raises(VerificationError, match="wrong on integers: 768 of 768"):
+        verify(PROBLEM, tridnn.explain(PROBLEM, "interpreter")[0], "cpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layer", ["x=3x16x4x4 w=16x16x1x1", "x=3x4096x4x4 w=16x4096x4x4"])
 def test_a_forbidden_tf32_is_rejected(plant, layer):
@@ -186,8 +205,9 @@ def test_with_no_memory_it_gives_way_to_the_heuristic(plant, monkeypatch, starve
 
     plant("sound", "harmless")
     monkeypatch.setattr(search, starved, out_of_memory)
-    with pytest.warns(RuntimeWarning, match="to the heuristic.*out of memory"):
+    with pytest.warns(RuntimeWarning, match="to the heuristic.*out of memory") as caught:
         convolve("cpu", tune=True)
+    assert len(caught) == 1
     assert store.all_own() == []
 
 
@@ -205,3 +225,15 @@ def test_in_a_child_process_a_fatal_fault_costs_one_candidate(plant, device, fau
         found = search_and_record(PROBLEM, device, current_options(), searcher=searcher)
     assert outcomes(found) == [("harmless", "verified"), ("sound", "verified"), (fault, "rejected")]
     assert tridnn.plan(PROBLEM, device).candidate.solver == "harmless"
+
+
+@pytest.mark.interpreter
+def test_a_timeout_that_no_candidate_meets_rejects_none(plant):
+    plant("hang")
+    with (
+        IsolatedSearch(1, functools.partial(planted.plant, "hang")) as searcher,
+        pytest.warns(RuntimeWarning, match="to the heuristic: no candidate was checked within the timeout of 1 s"),
+    ):
+        found = search_and_record(PROBLEM, torch.device("cpu"), current_options(), searcher=searcher)
+    assert outcomes(found) == [("hang", "untried")]
+    assert store.all_own() == []

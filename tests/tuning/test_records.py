@@ -196,6 +196,14 @@ def test_a_cache_folder_that_is_a_file(monkeypatch, tmp_path):
     assert (len(caught), store.own(ARCH, record.key)) == (1, record)
 
 
+def test_other_files_in_the_folder_are_neither_read_nor_cleared():
+    store.save(record := with_results())
+    (export := store.folder() / "backup.json").write_text(records.encode([record]))
+    assert store.all_own() == [record]
+    assert store.clear() == 1
+    assert only_file() == export
+
+
 def run_together(*jobs):
     """In forked processes, which only write files."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +49,14 @@ def test_a_zone_of_more_blocks_than_a_grid_is_high(device):
     allocator = RedzoneAllocator(device, zone_bytes)
     zones(allocator.allocate(1), zone_bytes)["after"][-1] = 0
     assert allocator.check() == [Violation(0, "after", zone_bytes - 1, 255, 0, 1)]
+
+
+def test_numpys_integers_and_a_buffer_from_inference_mode():
+    allocator = RedzoneAllocator("cpu", np.int64(64), np.uint8(7))
+    with torch.inference_mode():
+        zones(allocator.allocate(np.prod([3, 4])), 64)["after"][2] = 0
+    assert allocator.check() == [Violation(0, "after", 2, 7, 0, 1)]
+    assert allocator.check() == []
 
 
 def test_memory_limit():

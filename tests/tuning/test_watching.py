@@ -48,3 +48,12 @@ def test_check_numerics_tells_a_nan_that_came_in(operands):
     w[0, 0, 0] = math.nan
     with tridnn.options(check_numerics=True), pytest.raises(tridnn.TridnnError, match="it was given a NaN in w"):
         tridnn.conv1d(x, w)
+
+
+def test_check_numerics_does_not_blame_an_input_that_the_call_overwrote(device):
+    x, statistics = torch.randn(4, 2, 3, device=device).half() * 3000, torch.ones(2, 2, device=device).half()
+    with (
+        tridnn.options(check_numerics=True),
+        pytest.raises(tridnn.TridnnError, match="an infinity in new_running_var; its inputs are finite"),
+    ):
+        tridnn.batch_norm(x, statistics[0].clone(), statistics[1].clone(), training=True)

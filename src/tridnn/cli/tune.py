@@ -7,14 +7,13 @@ import time
 from collections.abc import Sequence
 
 import click
-import torch
 
 from tridnn.cli.common import affordable, problem_command, working_device
 from tridnn.cli.terminal import candidate_fields, columns, counted, emit, figure, notice, progress, say
 from tridnn.cli.workload import Workload
 from tridnn.core.errors import InvalidArgumentError, NoSolverError
 from tridnn.core.options import current_options
-from tridnn.core.problem import Problem
+from tridnn.core.problem import Candidate, Problem
 from tridnn.planner.calls import forget_plans
 from tridnn.planner.choice import choose
 from tridnn.planner.finding import Finding, needs_search, recall, search_and_record
@@ -35,6 +34,8 @@ def tune(workload: Workload, as_json: bool, again: bool, budget: float | None, t
 
     The search runs in a child process, so a hang or an illegal access costs one candidate.
     """
+    if math.isnan(timeout):
+        raise click.BadParameter("nan is no number of seconds", param_hint="--timeout")
     device, options = working_device(), current_options()
     if not (counts := affordable(workload.counts, device)):
         raise InvalidArgumentError("there is nothing left to tune")
@@ -43,20 +44,22 @@ def tune(workload: Workload, as_json: bool, again: bool, budget: float | None, t
     searches, failures = [], 0
     with IsolatedSearch(timeout) as searcher:
         for problem, count in progress(counts.items(), "tuning", len(counts)):
-            started, seconds = time.monotonic(), None
+            started, seconds, guess = time.monotonic(), None, None
             try:
-                if again or not options.records or needs_search(problem, device, options):
-                    findings = search_and_record(problem, device, options, budget, searcher, retry_rejected=again)
-                    searches.append(seconds := time.monotonic() - started)
-                    forget_plans(problem)
-                else:
-                    findings = recall(problem, device, options)
+                guess = choose(problem, target_of(device), options._replace(records=False))
             except NoSolverError as error:
                 notice(error)
+            if guess is None:
                 findings = []
+            elif again or not options.records or needs_search(problem, device, options):
+                findings = search_and_record(problem, device, options, budget, searcher, retry_rejected=again)
+                searches.append(seconds := time.monotonic() - started)
+                forget_plans(problem)
+            else:
+                findings = recall(problem, device, options)
             outcomes = {finding.outcome for finding in findings}
             failures += "rejected" in outcomes or "verified" not in outcomes
-            _report(problem, count, findings, seconds, device, as_json)
+            _report(problem, count, findings, seconds, guess, as_json)
     mean = f", in {math.fsum(searches) / len(searches):.2f} s each on average" if searches else ""
     where = f" The records are in {store.folder()}" if options.records else ""
     say(f"Searched {len(searches)} of {counted(len(counts), 'problem')}{mean}.{where}", err=as_json)
@@ -69,20 +72,20 @@ def _report(
     count: int,
     findings: Sequence[Finding],
     seconds: float | None,
-    device: torch.device,
+    guess: Candidate | None,
     as_json: bool,
 ) -> None:
     if as_json:
         listed = [candidate_fields(each) | {"outcome": each.outcome, "time_us": each.time_us} for each in findings]
         emit({"problem": str(problem), "count": count, "search_seconds": seconds, "candidates": listed})
         return
-    if not findings:
+    if guess is None:
         return
-    guess = choose(problem, target_of(device), current_options()._replace(records=False))
     guessed_us = {(each.solver, each.config): each.time_us for each in findings}.get((guess.solver, guess.config))
     verified = sum(each.outcome == "verified" for each in findings)
     times = figure(findings[0].time_us, ".1f"), figure(guessed_us, ".1f")
     searched = "recorded" if seconds is None else f"{seconds:.2f}"
-    say(columns((*times, f"{verified}/{len(findings)}", searched, findings[0].solver, problem), _WIDTHS))
+    quickest = findings[0].solver if verified else "-"
+    say(columns((*times, f"{verified}/{len(findings)}", searched, quickest, problem), _WIDTHS))
     for finding in findings[verified:]:
         say(f"    {finding}")

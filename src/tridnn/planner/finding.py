@@ -128,7 +128,8 @@ def _result(problem: Problem, options: Options, candidate: Candidate, verdict: V
 
 
 def _warn(problem: Problem, options: Options, verdicts: Sequence[tuple[Candidate, Verdict]]) -> None:
-    flag = " --batch-invariant" if options.batch_invariant else ""  # it may bring a config that is not offered else
+    # Either mode may bring a config that is not offered without it.
+    flag = " --batch-invariant" if options.batch_invariant else " --deterministic" if options.deterministic else ""
     for candidate, verdict in verdicts:
         if verdict.outcome == "rejected":
             message = (
@@ -137,8 +138,5 @@ def _warn(problem: Problem, options: Options, verdicts: Sequence[tuple[Candidate
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     if verdicts and all(verdict.outcome == "untried" for _, verdict in verdicts):
-        warnings.warn(
-            f"tridnn left `{problem}` to the heuristic: {verdicts[0][1].reason}", RuntimeWarning, stacklevel=2
-        )
         message = f"tridnn left `{problem}` to the heuristic: {verdicts[0][1].reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -53,15 +53,17 @@ class _WatchedPlan(Plan):
     def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None = None) -> None:
         if self._log:
             self._log(self._line)  # first, so that the last line of a job that crashed is the call that did it
+        if not self._check_numerics or is_capturing(self.device):  # a capture cannot wait for a result
+            super().execute(inputs, outputs, workspace)
+            return
+        # Inputs come first, since a call may overwrite some, such as running statistics.
+        number, given = next(_checked_calls), _first_not_finite(self.problem.inputs, inputs)
         super().execute(inputs, outputs, workspace)
-        if self._check_numerics and not is_capturing(self.device):  # a capture cannot wait for a result
-            number = next(_checked_calls)
-            if made := _first_not_finite(self.problem.outputs, outputs):
-                given = _first_not_finite(self.problem.inputs, inputs)
-                origin = f"it was given {given}, so the cause lies before it" if given else "its inputs are finite"
-                raise NumericsError(
-                    f"checked call {number}, `{self.problem}` by {self.candidate.solver}, made {made}; {origin}"
-                )
+        if made := _first_not_finite(self.problem.outputs, outputs):
+            origin = f"it was given {given}, so the cause lies before it" if given else "its inputs are finite"
+            raise NumericsError(
+                f"checked call {number}, `{self.problem}` by {self.candidate.solver}, made {made}; {origin}"
+            )
 
 
 def _first_not_finite(names: Iterable[str], tensors: Sequence[Tensor]) -> str | None:

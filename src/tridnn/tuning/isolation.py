@@ -33,6 +33,7 @@ class _Work(NamedTuple):
     place: int | None
     stage: Stage
     loss: str | None = None
+    timed_out: bool = False
 
 
 class IsolatedSearch:
@@ -55,7 +56,7 @@ class IsolatedSearch:
         self, problem: Problem, candidates: Sequence[Candidate], device: torch.device, budget: float
     ) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
-        parallel = True
+        timed_out, parallel = [], True
         while left := [place for place in range(len(candidates)) if place not in verdicts]:
             choices = [(candidates[place].solver, candidates[place].config) for place in left]
             answer = self._attempt(_Job(problem, choices, device, budget, parallel))
@@ -65,10 +66,15 @@ class IsolatedSearch:
                 place = left[answer.place]
                 reason = f"{answer.stage} {kernel_names(candidates[place])}: {answer.loss}"
                 verdicts[place] = Verdict("rejected" if answer.stage == "running" else "skipped", reason)
+                timed_out += [place] * answer.timed_out
             elif parallel:
                 parallel = False  # compiled one at a time, the culprit shows
             else:
                 verdicts.update(dict.fromkeys(left, Verdict("untried", f"the search gave way: {answer.loss}")))
+        if all(verdict.outcome != "verified" for verdict in verdicts.values()):
+            # Nothing shows that the time was enough, and to reject every candidate would end the jobs that need one.
+            too_short = Verdict("untried", f"no candidate was checked within the timeout of {self._patience:g} s")
+            verdicts.update(dict.fromkeys(timed_out, too_short))
         return [verdicts[place] for place in range(len(candidates))]
 
     def _attempt(self, job: _Job) -> list[Verdict] | _Work:
@@ -78,7 +84,7 @@ class IsolatedSearch:
             pipe.send(job)
             while work.loss is None:
                 if not pipe.poll(self._patience + (job.budget if work.place is None else 0)):
-                    work = work._replace(loss=f"it hung, and was stopped after {self._patience:g} s")
+                    work = work._replace(loss=f"it hung, and was stopped after {self._patience:g} s", timed_out=True)
                 elif isinstance(message := pipe.recv(), _Work):
                     work = message
                 else:

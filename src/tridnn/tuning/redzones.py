@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 import torch
@@ -53,19 +54,18 @@ class RedzoneAllocator:
         pattern: int = 0xFF,
         memory_limit: int | None = None,
     ) -> None:
-        _require_integer("redzone_bytes", redzone_bytes, least=1)
-        _require_integer("pattern", pattern, most=0xFF)
-        _require_integer("memory_limit", memory_limit or 0)
+        self.redzone_bytes = _integer("redzone_bytes", redzone_bytes, least=1)
+        self.pattern = _integer("pattern", pattern, most=0xFF)
+        self.memory_limit = None if memory_limit is None else _integer("memory_limit", memory_limit)
         self.device = resolve_device(device)
         if self.device.type not in ("cuda", "cpu"):
             raise InvalidArgumentError(f"redzones are for a GPU or the CPU, not {self.device}")
-        self.redzone_bytes, self.pattern, self.memory_limit = redzone_bytes, pattern, memory_limit
         self.allocated_bytes = 0
         self._zones: list[tuple[int | str, Side, Tensor]] = []
 
     def allocate(self, nbytes: int, name: str | None = None) -> Tensor:
         """A uint8 tensor, aligned as any new one is and filled with the pattern. Its storage also holds its zones."""
-        _require_integer("nbytes", nbytes)
+        nbytes = _integer("nbytes", nbytes)
         if self.memory_limit is not None and self.allocated_bytes + nbytes > self.memory_limit:
             raise MemoryLimitError(
                 f"{nbytes} bytes on top of {self.allocated_bytes} would pass the memory limit of {self.memory_limit}"
@@ -91,7 +91,8 @@ class RedzoneAllocator:
         for (label, side, zone), (_, count, offset) in zip(self._zones, table.tolist(), strict=True):
             if count:
                 violations.append(Violation(label, side, offset, self.pattern, int(zone[offset]), count))
-                zone.fill_(self.pattern)
+                with torch.inference_mode():  # the buffer may have been allocated in that mode
+                    zone.fill_(self.pattern)
         return violations
 
 
@@ -103,6 +104,7 @@ def _scanners(zones: int, zone_bytes: int, pattern: int, device: torch.device) -
     return launchers(zone_scan.launches(zones, zone_bytes, pattern, target_of(device)), device)
 
 
-def _require_integer(name: str, value: object, least: int = 0, most: int = 2**62) -> None:
-    if not isinstance(value, int) or not least <= value <= most:
+def _integer(name: str, value: object, least: int = 0, most: int = 2**62) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InvalidArgumentError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)

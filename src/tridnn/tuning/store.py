@@ -22,6 +22,8 @@ from tridnn.tuning.records import NewerFormatError, Record, decode, encode
 
 SHIPPED = Path(__file__).with_name("shipped")
 _LOCK_SECONDS = 5
+_NAME_DIGITS = 32
+_OUR_NAMES = "[0-9a-f]" * _NAME_DIGITS  # the folder may hold other files, which are left alone
 
 _unsaved: dict[Path, Record] = {}  # what could not be written still serves this process
 _warned_of: set[Path] = set()
@@ -42,7 +44,7 @@ def own_or_shipped(arch: str, key: str) -> Record | None:
 
 
 def all_own() -> list[Record]:
-    found = [record for path in folder().glob("*.json") for record in _read_or_warn(path)]
+    found = [record for path in folder().glob(f"{_OUR_NAMES}.json") for record in _read_or_warn(path)]
     return sorted(found, key=lambda record: (record.arch, record.key))
 
 
@@ -77,15 +79,15 @@ def save(record: Record) -> None:
 
 def clear() -> int:
     """Deletes the user's records, damaged ones too, and returns how many there were."""
-    records = list(folder().glob("*.json"))
-    for path in (*records, *folder().glob("*.draft")):
+    records = list(folder().glob(f"{_OUR_NAMES}.json"))
+    for path in (*records, *folder().glob(f"{_OUR_NAMES}.*.draft")):
         path.unlink(missing_ok=True)
     _unsaved.clear()
     return len(records)
 
 
 def _path(arch: str, key: str) -> Path:
-    return folder() / f"{hashlib.sha256(f'{arch} {key}'.encode()).hexdigest()[:32]}.json"
+    return folder() / f"{hashlib.sha256(f'{arch} {key}'.encode()).hexdigest()[:_NAME_DIGITS]}.json"
 
 
 def _replaceable(path: Path) -> Record | None:

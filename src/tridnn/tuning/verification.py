@@ -110,6 +110,9 @@ class _Answer:
             if unwritten.any():
                 where, _ = _locate(name, unwritten)
                 raise VerificationError(f"unwritten, or made of memory that it never wrote: {where}")
+            wrong &= ~(least.isnan() & found.isnan())  # the reference has a NaN too: the variance of one value, say
+            if not wrong.any():
+                continue
             where, at = _locate(name, wrong)
             low, high = least[at].item(), greatest[at].item()
             allowed = low if low == high else f"{low} to {high}"
@@ -125,7 +128,7 @@ def _bounds(expected: Tensor, spec: TensorSpec, trial: Trial) -> tuple[Tensor, T
     if not trial.tolerance or not spec.dtype.is_floating_point:
         return (rounded(expected),) * 2
     scale = expected.square().mean().sqrt() if trial.scale is None else trial.scale
-    slack = expected.abs().add_(scale).mul_(trial.tolerance)
+    slack = expected.abs().add_(scale).mul_(trial.tolerance).nan_to_num_(nan=0, posinf=0)
     return rounded(expected - slack), rounded(expected + slack)
 
 
