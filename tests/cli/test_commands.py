@@ -43,6 +43,7 @@ def test_explain_picks_layers_from_a_network(cli):
         (("explain", "--target", "sm_1"), "unknown target 'sm_1'"),
         (("explain", "--solver", "magic"), "no solver 'magic'"),
         (("explain", "--direction", "up"), "no problem has the direction 'up'"),
+        (("explain", "--dtype", "fp16"), "--dtype changes only the layers of --network"),
         (("bench", "--plot", "chart.txt"), ".png, .svg or .pdf"),
         (("bench", "--plot", "no/folder/chart.png"), "there is no folder"),
     ],

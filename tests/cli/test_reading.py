@@ -41,6 +41,8 @@ def read(*arguments):
         (f"conv {LAYER} -F 1 -f NHWC -O NHWC", "fp32 x=2x4x9x8 w=6x4x3x3:last y=2x6x7x6:last"),
         (f"conv {LAYER} -F 1 -z same -u 2 -v 2 -p 7", f"fp32 {PLAIN} stride=2 padding=1,0"),
         (f"conv {LAYER} -F 1 -z valid -p 7", f"fp32 {PLAIN}"),
+        (f'"C:/bin/MIOpenDriver.exe" conv {LAYER} -F 1 2>&1 | tee out', f"fp32 {PLAIN}"),
+        (f"[rank0]: conv {LAYER} -F 1 -# 2 # the stem", f"fp32 {PLAIN}"),
         (f"conv {LAYER} -F 1 -b 1", f"fp32 {PLAIN} bias=6"),
         ("MIOpenDriver CBAInfer", "fp32 x=32x3x32x32 w=32x3x3x3 scale=32 bias=32 activation=relu"),
         (f"CBAInferfp16 {LAYER} -J 4 -m 1", f"fp16 {PLAIN} bias=6 activation=sigmoid"),
@@ -74,6 +76,7 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
     [
         ("MIOpenDriver lrn -n 2", "no lrn primitive"),
         ("convint8 -n 2", "no int8 type"),
+        ("bnormbfp16fp32 -n 2", "no bfp16fp32 type"),
         ("conv -n two", "--batchsize must be an integer, not 'two'"),
         ("conv -n 2 -c", "'-c' is left over"),
         ("conv --in_cast_type fp8", "no flag '--in_cast_type'"),
@@ -85,6 +88,9 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
         ("CBAInfer -J 2", "no CBAInfer line without a convolution"),
         ("CBAInfer -m 6", "'power' is no activation"),
         ("conv forward bf16 x=1x1x4", "needs x and w"),
+        ("conv forward int8 x=1x1x4 w=1x1x1", "one of fp16"),
+        ("conv x=1x1x4 w=1x1x1", "must be followed by a direction"),
+        ("pool forward fp16 max x=1x1x4 size=2 size=3", "size is given twice"),
         (f"conv forward bf16 x={'9' * 5000}x1x4 w=1x1x1", "too many digits"),
     ],
     ids=lambda text: text[:30],
@@ -96,41 +102,11 @@ def test_a_line_that_cannot_be_used_says_why(line, cause):
     assert cause in workload.faults[0]
 
 
-WORDS = st.sampled_from(
-    [
-        "-n",
-        "-c",
-        "-k",
-        "-H",
-        "-y",
-        "-p",
-        "-u",
-        "-l",
-        "-g",
-        "-_",
-        "-#",
-        "-Y",
-        "-m",
-        "-z",
-        "-F",
-        "-b",
-        "-A",
-        "0",
-        "1",
-        "2",
-        "3",
-        "-1",
-        "1.",
-        "1,2",
-        "trans",
-        "same",
-        "nan",
-        "x",
-    ]
-)
+BASES = "conv CBAInfer rnn rnn_seq bnorm pool softmax activ"
+WORDS = "-n -c -k -H -y -p -u -l -g -_ -# -Y -m -z -F -b -A -K -D 0 1 2 3 -1 1. 1,2 trans same nan x"
 
 
-@given(st.sampled_from(["conv", "CBAInfer"]), st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3))
+@given(st.sampled_from(BASES.split()), st.lists(st.tuples(*[st.sampled_from(WORDS.split())] * 2), max_size=3))
 def test_any_driver_line_gives_problems_or_one_fault(base, flags):
     workload = read(f"MIOpenDriver {base} -t 1 {' '.join(map(' '.join, flags))}")
     assert len(workload.faults) == (not workload.counts)
@@ -141,8 +117,8 @@ def test_any_driver_line_gives_problems_or_one_fault(base, flags):
 def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, tmp_path, newline, encoding):
     command = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv {LAYER} -F 1"
     lines = [
-        f"conv forward fp32 {PLAIN}  # the same problem",
-        "époque 1: MIOpenDriver was built with HIP",
+        '{"époque": 1, "nodes": 4, "note": "MIOpenDriver was built with HIP"}',
+        f"[rank0]: conv forward fp32 {PLAIN}  # from MIOpenDriver conv -n 1",
         command,
         "",
         "x" * 2 * MAX_LINE + " " + command,
@@ -150,6 +126,9 @@ def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, t
         f"# {command}",
         f"\tconv {LAYER} -F 3 ",
         "./bin/MIOpenDriver ctc -n 4",
+        "norm of the gradient: 0.3",
+        "pool - closed",
+        "python train.py --model conv -n 3",
     ]
     (log := tmp_path / "job.log").write_bytes(newline.join(lines).encode(encoding))
     for source, stdin in (([log], None), (["-"], log.read_bytes()), ([], log.read_bytes())):
@@ -158,6 +137,14 @@ def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, t
         assert found == [(f"conv forward fp32 {PLAIN}", 3), (f"conv backward_data fp32 {PLAIN}", 1)]
         assert result.stderr.endswith(", line 6: tridnn has no ctc primitive (this line appears 2 times)\n")
         assert result.stderr.count("\n") == 1
+
+
+def test_a_log_that_is_longer_than_any_graph_is_read_whole(monkeypatch, tmp_path):
+    monkeypatch.setattr("tridnn.cli.workload.MAX_JSON_BYTES", 100)
+    (log := tmp_path / "job.log").write_text(f"conv {LAYER} -F 1\n" * 9 + "conv -n x")
+    workload = read(log)
+    assert workload.counts == {Problem.parse(f"conv forward fp32 {PLAIN}"): 9}
+    assert workload.faults == [f"{log}, line 10: --batchsize must be an integer, not 'x'"]
 
 
 def test_a_graph_file_gives_its_fused_problems(cli, tmp_path):
@@ -176,7 +163,8 @@ def test_a_graph_file_gives_its_fused_problems(cli, tmp_path):
 def test_input_with_no_problem_is_an_error(cli, tmp_path):
     assert "neither a file nor a problem" in cli("explain", tmp_path / "missing.log", status=1).stderr
     assert "Is a directory" in cli("explain", tmp_path, status=1).stderr
-    assert "found no problem" in cli("tune", stdin="nothing of note\n", status=1).stderr
+    assert "found no problem" in cli("tune", stdin="", status=1).stderr
+    assert "standard input: no line of it is a problem" in cli("bench", stdin="nothing of note\n", status=1).stderr
 
 
 @pytest.mark.parametrize(

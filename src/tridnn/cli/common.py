@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 import torch
+from click.core import ParameterSource
 
 from tridnn.cli import networks
 from tridnn.cli.terminal import counted, json_option, notice, plain_messages
@@ -62,6 +63,8 @@ def problem_command(default_network: str | None = None) -> Callable[[Callable[..
                     notice(fault)
                 if network := network or (None if sources or workload.counts or workload.faults else default_network):
                     workload.counts.update(networks.training_step(network, batch, dtype, channels_last))
+                else:
+                    _refuse_network_flags()
                 if not workload.counts:
                     raise InvalidArgumentError("found no problem to work on: give one, a file of them, or --network")
                 workload.counts = _in_directions(workload.counts, directions)
@@ -73,6 +76,14 @@ def problem_command(default_network: str | None = None) -> Callable[[Callable[..
         return click.command(context_settings={"ignore_unknown_options": True})(command)
 
     return decorate
+
+
+def _refuse_network_flags() -> None:
+    context = click.get_current_context()
+    flags = {"batch": "--batch", "dtype": "--dtype", "channels_last": "--channels-last/--channels-first"}
+    for name, flag in flags.items():
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            raise InvalidArgumentError(f"{flag} changes only the layers of --network: other problems state their own")
 
 
 def _in_directions(counts: Counter[Problem], directions: Sequence[str]) -> Counter[Problem]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import io
-import itertools
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
-from tridnn.core.driver import DriverCommand
+from tridnn.core.driver import AFTER_HEADER, DriverCommand
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem
 from tridnn.graph import Graph
@@ -21,6 +21,11 @@ from tridnn.graph.hipdnn import MAX_JSON_BYTES
 
 MAX_LINE = 2**16  # characters; a longer line of a log is no command, and is passed over
 MAX_ELEMENTS = 2**40  # of one operand: no GPU holds that many
+
+_GRAPH_KEY = re.compile(r'"(?:tensors|nodes)"\s*:\s*\[')  # a log may start with a brace too
+# Among a line's first words, a type or a shape tells our text form from the likes of `norm of the gradient: 0.3`.
+_TYPE_OR_SHAPE = r"(?:bf|fp|tf)\d\d\b|\w+=\d+x\d"
+_TEXT_FORM = re.compile(rf"{AFTER_HEADER}((?:{'|'.join(Problem.kinds())})\s+(?:\w+\s+){{,3}}(?:{_TYPE_OR_SHAPE})[^#]*)")
 
 
 @dataclass
@@ -54,25 +59,23 @@ class Workload:
 
     def _read_stream(self, stream: BinaryIO, source: str) -> None:
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
-        pieces = iter(lambda: text.readline(MAX_LINE), "")
-        start = []
-        for piece in pieces:
-            start.append(piece)
-            if piece.strip():
-                break
-        if "".join(start).lstrip().startswith("{") or source.endswith(".json"):
-            self._read_graph("".join(start) + text.read(MAX_JSON_BYTES), source)
-        else:
-            self._read_log(itertools.chain(start, pieces), source)
+        head = text.read(MAX_JSON_BYTES) + text.readline(MAX_LINE + 1)
+        if source.endswith(".json") or (head.lstrip().startswith("{") and _GRAPH_KEY.search(head)):
+            self._read_graph(head, source)
+        elif not self._read_log((io.StringIO(head), text), source) and head.strip():
+            self._faults[source, "no line of it is a problem, when read as UTF-8"] = source, 1
         text.detach()
 
-    def _read_log(self, pieces: Iterable[str], source: str) -> None:
-        number, starts_a_line = 0, True
-        for piece in pieces:
-            number += starts_a_line
-            if starts_a_line and len(piece) < MAX_LINE:
-                self._read_line(piece, f"{source}, line {number}")
-            starts_a_line = piece.endswith("\n")
+    def _read_log(self, parts: Iterable[TextIO], source: str) -> bool:
+        """Whether any line was meant as a problem."""
+        number, starts_a_line, found = 0, True, False
+        for part in parts:
+            while piece := part.readline(MAX_LINE + 1):
+                number += starts_a_line
+                if starts_a_line and len(piece.rstrip("\n")) <= MAX_LINE:
+                    found |= self._read_line(piece, f"{source}, line {number}")
+                starts_a_line = piece.endswith("\n")
+        return found
 
     def _read_graph(self, text: str, source: str) -> None:
         try:
@@ -99,11 +102,12 @@ def _problems_in(line: str) -> Sequence[Problem] | str:
     if not line or line.startswith("#"):
         return ()
     try:
+        if ours := _TEXT_FORM.search(line):
+            return _within_limit([Problem.parse(ours[1])])
         if command := DriverCommand.find(line):
             kind = next((kind for kind in Problem.kinds().values() if command.base in kind.driver_commands), Problem)
             return _within_limit(kind.from_driver(command))
-        is_ours = line.split(maxsplit=1)[0] in Problem.kinds()
-        return _within_limit([Problem.parse(line.partition("#")[0])]) if is_ours else ()
+        return ()
     except (InvalidArgumentError, ValueError) as error:  # Python refuses a number of thousands of digits
         return str(error)
 

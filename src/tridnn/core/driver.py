@@ -13,15 +13,30 @@ from tridnn.core.errors import InvalidArgumentError
 
 T = TypeVar("T")
 
+# Where a line's own text may begin: at its start, or after a logger's header, such as `[rank0]:` or `job-1 |`.
+AFTER_HEADER = r"(?:^|[:\]|])\s*"
+
 _TYPES = {"": torch.float32, "fp16": torch.float16, "bfp16": torch.bfloat16, "fp64": torch.float64}
-_BASE = re.compile(r"(\w+?)(b?fp\d+|int8(?:x4)?|)")
-_PROGRAM = re.compile(r"MIOpenDriver(?:\.exe)?:?\s+(?=[A-Za-z]\w*(?:\s+-|\s*$))")
+_SUFFIX = r"(?:b?fp\d+|int8(?:x4)?)*"
+_BASE = re.compile(rf"(\w+?)({_SUFFIX})")
+_PROGRAM = re.compile(r"""MIOpenDriver(?:\.exe)?["':]?\s+(?=[A-Za-z]\w*(?:\s+-|\s*$))""")
 # Where the program is not named, these words before a flag still make a line a command.
 _BARE = re.compile(
-    r"\s*(?:(?:\w+=\S*|miopen\w+:)\s+)*"
+    rf"(?:^\s*(?:\w+=\S*\s+)+|{AFTER_HEADER})"
     r"(?=(?:conv|CBAInfer|rnn|rnn_seq|bnorm|pool|softmax|activ|lrn|gemm|ctc|dropout|tensorop|reduce|layernorm|groupnorm)"
-    r"(?:b?fp\d+|int8(?:x4)?)?\s+-)"
+    rf"{_SUFFIX}\s+--?[A-Za-z_!@#$%^])"
 )
+_SHELL_TAIL = re.compile(r"\s(?:[#|]|[\d&]?>)")  # a comment, a pipe or a redirection
+_ALWAYS_IGNORED = "-i --iter -V --verify -t --time -w --wall"
+
+
+def per_axis_flags(settings: Mapping[str, tuple[str, int]]) -> dict[str, object]:
+    """Defaults for `NAME_d`, `NAME_h` and `NAME_w`, from each name's three short flags and its one default."""
+    return {
+        f"-{letter} --{name}_{axis}": default
+        for name, (letters, default) in settings.items()
+        for letter, axis in zip(letters, "dhw", strict=True)
+    }
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,7 @@ class Flags:
 
     def integers(self, name: str) -> list[int]:
         """`4,4,3`. The driver reads `1.` as 1."""
-        if not re.fullmatch(r"-?\d{1,18}\.?0*(,\d{1,18})*", self[name]):
+        if not re.fullmatch(r"-?\d{1,18}(\.0*)?(,\d{1,18})*", self[name]):
             raise InvalidArgumentError(f"--{name} must be an integer, not {self[name]!r}")
         return [int(each.partition(".")[0]) for each in self[name].split(",")]
 
@@ -56,6 +71,12 @@ class Flags:
             raise InvalidArgumentError(f"--{name} must be one of {', '.join(filter(None, meanings))}, not {value!r}")
         return meanings[value]
 
+    def switch(self, name: str) -> bool:
+        return self.choice(name, {"0": False, "1": True})
+
+    def is_channels_last(self, name: str) -> bool:
+        return self.choice(name, {"NCHW": False, "NHWC": True, "NCDHW": False, "NDHWC": True})
+
 
 @dataclass(frozen=True)
 class DriverCommand:
@@ -67,10 +88,10 @@ class DriverCommand:
     @staticmethod
     def find(line: str) -> DriverCommand | None:
         """The command in a line of a log, or None where the line is about something else."""
-        start = _PROGRAM.search(line) or _BARE.match(line)
+        start = _PROGRAM.search(line) or _BARE.search(line)
         if start is None:
             return None
-        name, *words = line[start.end() :].split()
+        name, *words = _SHELL_TAIL.split(line[start.end() :], maxsplit=1)[0].split()
         base = _BASE.fullmatch(name)
         return base and DriverCommand(line[: start.end()], base[1], base[2], words)
 
@@ -84,7 +105,7 @@ class DriverCommand:
         """Reads the flags; the last repeat wins. A flag that is in neither argument is an error.
 
         A key of `defaults` lists one flag's spellings, the long one last: `"-n --batchsize"`. `ignored` lists the
-        spellings of those that steer the driver and not the problem: `"-i --iter -V --verify"`.
+        spellings of those that steer the driver and not the problem, beside the ones that every command has.
         """
         names = {spelling: key.rpartition("--")[2] for key in defaults for spelling in key.split()}
         values = {key.rpartition("--")[2]: str(default) for key, default in defaults.items()}
@@ -93,6 +114,6 @@ class DriverCommand:
         for flag, value in zip(self.words[::2], self.words[1::2], strict=True):
             if flag in names:
                 values[names[flag]] = value
-            elif flag not in ignored.split():
+            elif flag not in f"{ignored} {_ALWAYS_IGNORED}".split():
                 raise InvalidArgumentError(f"{self.base} has no flag {flag!r} that tridnn knows")
         return Flags(values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tridnn.core.errors import InvalidArgumentError
@@ -30,7 +30,7 @@ class Words(NamedTuple):
         if len(words) < 3 or words[1] not in DTYPES:
             raise InvalidArgumentError(f"expected a direction, one of {', '.join(DTYPES)}, and a kind of layer")
         direction, type_name, kind, *rest = words
-        given = dict(word.partition("=")[::2] for word in rest)
+        given = named_values(rest)
         if unknown := given.keys() - {*tensors, *settings}:
             raise InvalidArgumentError(f"{min(unknown)!r} is none of {', '.join([*tensors, *settings])}")
         if (required := next(iter(tensors))) not in given:
@@ -38,6 +38,20 @@ class Words(NamedTuple):
         specs = {name: TensorSpec.parse(given[name], DTYPES[type_name]) for name in tensors if name in given}
         values = {name: _value(name, given[name], reader) for name, reader in settings.items() if name in given}
         return Words(direction, kind, specs, values)
+
+
+def named_values(words: Iterable[str]) -> dict[str, str]:
+    """Reads `name=value` words."""
+    given: dict[str, str] = {}
+    for name, _, value in (word.partition("=") for word in words):
+        if given.setdefault(name, value) != value:
+            raise InvalidArgumentError(f"{name} is given twice")
+    return given
+
+
+def axes_text(values: Sequence[object]) -> str:
+    """`2,1`, or just `2` where every axis has the same."""
+    return ",".join(map(str, values if len(set(values)) > 1 else values[:1]))
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -58,4 +72,4 @@ def _value(name: str, text: str, reader: Callable[[str], Any]) -> Any:
 def _text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return ",".join(map(str, value if len(set(value)) > 1 else value[:1])) if isinstance(value, tuple) else str(value)
+    return axes_text(value) if isinstance(value, tuple) else str(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tridnn.core.driver import DriverCommand, Flags
+from tridnn.core.driver import DriverCommand, Flags, per_axis_flags
 from tridnn.core.epilogue import Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.integers import cdiv
@@ -32,19 +32,14 @@ _LAYER: dict[str, object] = {
     "-I --in_layout": "NCHW",
     "-f --fil_layout": "NCHW",
     "-O --out_layout": "NCHW",
-    **{
-        f"-{letter} --{name}_{axis}": default
-        for name, (letters, default) in _PER_AXIS.items()
-        for letter, axis in zip(letters, "dhw", strict=True)
-    },
+    **per_axis_flags(_PER_AXIS),
 }
 _CONV = _LAYER | {"-n --batchsize": 100, "-b --bias": 0, "-m --mode": "conv", "-F --forw": "", "-M --math_type": 1}
 _FUSED = _LAYER | {"-n --batchsize": 32, "-m --activMode": 3, "-A --alpha": 1, "-F -J --fusion_mode": 0}
 _STEERING = (
-    "-i --iter -V --verify -t --time -w --wall -s --search -S --solution -P --printconv -o --dump_output "
-    "-G --gpualloc -C --verification_cache -r --pad_val --gpubuffer_check"
+    "-s --search -S --solution -P --printconv -o --dump_output -G --gpualloc "
+    "-C --verification_cache -r --pad_val --gpubuffer_check"
 )
-_CHANNELS_LAST = {"NCHW": False, "NHWC": True, "NCDHW": False, "NDHWC": True}
 _DIRECTION_BITS = {"forward": 1, "backward_data": 2, "backward_weights": 4}
 _PREFIX_MASKS = {"ConvolutionForward": 1, "ConvolutionBackwardData": 2, "ConvolutionBackwardWeights": 4}
 # Convolution, Bias, batch Norm, Activation.
@@ -101,7 +96,7 @@ def _layer(flags: Flags, dtype: torch.dtype, transposed: bool) -> dict[str, Any]
         padding = [*map(_half_of_same_padding, image, taps, stride, dilation)] if pad_mode == "same" else [0]
 
     def tensor(layout_flag: str, *shape: int) -> TensorSpec:
-        return TensorSpec.dense(shape, dtype, flags.choice(layout_flag, _CHANNELS_LAST))
+        return TensorSpec.dense(shape, dtype, flags.is_channels_last(layout_flag))
 
     x = tensor("in_layout", batch, channels, *image)
     w = tensor("fil_layout", *((channels, filters // groups) if transposed else (filters, channels // groups)), *taps)

@@ -13,6 +13,7 @@ import torch
 from tridnn.core.epilogue import Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
+from tridnn.core.words import axes_text, named_values
 from tridnn.primitives.conv.geometry import Geometry
 
 if TYPE_CHECKING:
@@ -39,10 +40,10 @@ def write(problem: ConvProblem) -> str:
         del tensors["y"]
     sides = zip(geometry.pad_before, geometry.pad_after, strict=True)
     settings = {
-        "stride": _write_axes(geometry.stride),
-        "padding": _write_axes([before if before == after else f"{before}:{after}" for before, after in sides]),
-        "dilation": _write_axes(geometry.dilation),
-        "output_padding": _write_axes(geometry.output_padding),
+        "stride": axes_text(geometry.stride),
+        "padding": axes_text([before if before == after else f"{before}:{after}" for before, after in sides]),
+        "dilation": axes_text(geometry.dilation),
+        "output_padding": axes_text(geometry.output_padding),
         "groups": str(geometry.groups),
         "padding_mode": geometry.padding_mode,
         "activation": str(problem.epilogue.activation),
@@ -58,12 +59,9 @@ def read(words: Sequence[str]) -> dict[str, Any]:
     if len(words) < 2 or words[1] not in _TYPES:
         raise InvalidArgumentError(f"conv must be followed by a direction and one of {', '.join(_TYPES)}")
     direction, type_name, *rest = words
-    settings = [word.partition("=")[::2] for word in rest if word not in _FLAGS]
-    given = _DEFAULTS | dict(settings)
+    given = _DEFAULTS | named_values(word for word in rest if word not in _FLAGS)
     if unknown := given.keys() - {*_TENSORS, *_DEFAULTS}:
         raise InvalidArgumentError(f"a convolution has no setting {min(unknown)!r}")
-    if repeated := [name for name, value in settings if given[name] != value]:
-        raise InvalidArgumentError(f"{repeated[0]} is given twice")
     if given["output_padding"] != "0" and "transposed" not in rest:
         raise InvalidArgumentError("only a transposed convolution has output_padding")
     tensors = {name: TensorSpec.parse(given[name], _TYPES[type_name]) for name in _TENSORS if name in given}
@@ -83,10 +81,6 @@ def read(words: Sequence[str]) -> dict[str, Any]:
     activation = Activation.parse(given["activation"])
     epilogue = Epilogue(tensors.get("scale"), tensors.get("bias"), tensors.get("residual"), activation)
     return dict(direction=direction, x=x, w=w, y=y, geometry=geometry, tf32=type_name == "tf32", epilogue=epilogue)  # noqa: C408
-
-
-def _write_axes(values: Sequence[object]) -> str:
-    return ",".join(map(str, values if len(set(values)) > 1 else values[:1]))
 
 
 def _read_axes(name: str, text: str) -> Any:

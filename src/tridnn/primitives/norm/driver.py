@@ -20,10 +20,7 @@ _FLAGS = {
     "-r --run": 0,
     "-L --layout": "NCHW",
 }
-_STEERING = (
-    "-s --save -i --iter -V --verify -t --time -w --wall -P --printconv -A --alpha -B --beta -I --inverse_variance"
-)
-_CHANNELS_LAST = {"NCHW": False, "NHWC": True, "NCDHW": False, "NDHWC": True}
+_STEERING = "-s --save -P --printconv -A --alpha -B --beta -I --inverse_variance"
 
 
 def read(command: DriverCommand) -> list[tuple[str, str, dict[str, TensorSpec]]]:
@@ -31,13 +28,13 @@ def read(command: DriverCommand) -> list[tuple[str, str, dict[str, TensorSpec]]]
     flags = command.flags(_FLAGS, _STEERING)
     batch, channels, depth, *image = map(flags.integer, ("batchsize", "in_channels", "in_d", "in_h", "in_w"))
     shape = (batch, channels, *([depth] if depth else []), *image)
-    x = TensorSpec.dense(shape, command.dtype, flags.choice("layout", _CHANNELS_LAST))
-    if not flags.choice("mode", {"0": False, "1": True}):  # per activation: each element of a sample is a channel
+    x = TensorSpec.dense(shape, command.dtype, flags.is_channels_last("layout"))
+    if not flags.switch("mode"):  # per activation: each element of a sample is a channel
         x = TensorSpec.dense((batch, math.prod(shape[1:])), x.dtype)
     per_channel = TensorSpec.dense(x.shape[1:2], accumulator_dtype(x.dtype))
     layer = {"x": x, "weight": per_channel, "bias": per_channel}
     tracked = layer | {"running_mean": per_channel, "running_var": per_channel}
-    backward = flags.choice("back", {"0": False, "1": True})
+    backward = flags.switch("back")
     forward = flags.choice("forw", {"": None if backward else "batch", "0": None, "1": "batch", "2": "running"})
     if not forward and not backward:
         raise InvalidArgumentError("bnorm with --forw 0 and --back 0 runs nothing")

@@ -16,7 +16,7 @@ _FLAGS = {
     "-A --alpha": 1,
     "-F --forw": 0,
 }
-_STEERING = "-B --beta -G --gamma -i --iter -V --verify -t --time -w --wall"
+_STEERING = "-B --beta -G --gamma"
 _ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu", "softplus", "abs", "power", "clipped", "leaky", "elu")
 
 

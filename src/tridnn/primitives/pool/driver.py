@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from tridnn.core.driver import DriverCommand, Flags
+from tridnn.core.driver import DriverCommand, Flags, per_axis_flags
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import TensorSpec
 from tridnn.core.words import DRIVER_DIRECTIONS
@@ -20,13 +20,9 @@ _FLAGS: dict[str, object] = {
     "-m --mode": "max",
     "-z --pad_mode": "default",
     "-F --forw": 0,
-    **{
-        f"-{letter} --{name}_{axis}": default
-        for name, (letters, default) in _PER_AXIS.items()
-        for letter, axis in zip(letters, "dhw", strict=True)
-    },
+    **per_axis_flags(_PER_AXIS),
 }
-_STEERING = "-M --index_position -I --index_type -i --iter -V --verify -t --time -w --wall -P --print"
+_STEERING = "-M --index_position -I --index_type -P --print"
 _INPUT = re.compile(r"(\d+(?:x\d+){3,4})(?:,(?:NCD?HW|(ND?HWC)|(\d+(?:x\d+)+)))?")
 
 

@@ -27,10 +27,9 @@ _FLAGS = {
 # Dropout runs between problems, and every layout is made time-major before one.
 _IGNORED = (
     "-U --use_dropout -P --dropout -I --io_layout -a --rnnalgo -q --use_padding -L --seed_low -M --seed_high "
-    "-t --time -w --wall -V --verify -i --iter -o --dump_output"
+    "-o --dump_output"
 )
 _CELLS = {"tanh": "rnn_tanh", "relu": "rnn_relu", "lstm": "lstm", "gru": "gru"}
-_SWITCH = {"0": False, "1": True}
 # -F is a mask: 1 forward, 2 data gradient, 4 weight gradient.
 _BACKWARD = {2: "backward_data", 4: "backward_weights", 6: "backward"}
 
@@ -38,7 +37,7 @@ _BACKWARD = {2: "backward_data", 4: "backward_weights", 6: "backward"}
 def read(command: DriverCommand) -> list[dict[str, Any]]:
     flags = command.flags(_FLAGS[command.base], _IGNORED)
     sizes = (flags.integer(name) for name in ("in_h", "hid_h", "num_layer"))
-    switches = (flags.choice(name, _SWITCH) for name in ("bidirection", "bias", "inputmode"))
+    switches = map(flags.switch, ("bidirection", "bias", "inputmode"))
     network = Network(flags.choice("mode", _CELLS), *sizes, *switches)  # type: ignore[arg-type]
     steps, batch, rows = _by_sequence(flags) if flags.values.get("seq_len_array") else _by_step(flags)
     fields = {"network": network, "steps": steps, "batch": batch, "dtype": command.dtype}
@@ -49,7 +48,7 @@ def read(command: DriverCommand) -> list[dict[str, Any]]:
 
 def _directions(flags: Flags) -> list[str]:
     mask = flags.choice("forw", {str(mask): mask or 7 for mask in range(8)})
-    if flags.choice("fwdtype", _SWITCH):
+    if flags.switch("fwdtype"):
         if not mask & 1:
             raise InvalidArgumentError("--fwdtype 1 asks for inference, which has no backward pass")
         return ["inference"]
