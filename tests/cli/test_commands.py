@@ -30,6 +30,15 @@ def test_explain_gives_every_candidate_and_the_layers_shapes(cli):
     assert all(each.refusal in text for each in expected if each.refusal)
 
 
+def test_explain_refuses_a_graph_whose_intermediate_tensors_pass_the_workspace_limit(cli):
+    graph = tridnn.Graph()
+    x, w = (graph.tensor_like(torch.empty(shape, device="meta")) for shape in ((1, 2, 9, 9), (2, 2, 3, 3)))
+    graph.output(graph.conv_forward(graph.conv_forward(x, w), w))
+    for limit, runs in ((0, False), (2**20, True)):
+        rows = cli("explain", "--json", "--target", "sm_80", "--workspace-limit", limit, stdin=graph.to_json()).rows
+        assert [row["candidates"][0]["refusal"] is None for row in rows] == [runs, runs]
+
+
 def test_explain_picks_layers_from_a_network(cli):
     arguments = ("--network", "vgg16", "--batch", 4, "--dtype", "fp16", "--channels-first", "--direction", "forward")
     rows = cli("explain", *arguments, "--json", "--target", "sm_90").rows
@@ -129,6 +138,7 @@ def test_tune_records_once_and_db_moves_the_records(cli, monkeypatch, tmp_path):
     listed = cli("db", "list", "--json").rows
     cli("db", "export", exported := tmp_path / "records.json")
     assert cli("db", "export", "--json").rows == [json.loads(exported.read_text())]
+    assert "is a directory" in cli("db", "export", tmp_path, status=2).stderr
     assert cli("db", "clear", "--json").rows[0]["cleared"] == 1
     assert cli("db", "list", "--json").rows == []
 

@@ -58,7 +58,8 @@ def problem_command(default_network: str | None = None) -> Callable[[Callable[..
             changes = {name: value for name in _OPTIONS if (value := rest.pop(name)) is not None}
             with plain_messages(), options(**changes):
                 workload = Workload()
-                workload.read_arguments(sources or ([] if network or sys.stdin.isatty() else ["-"]))
+                is_piped = sys.stdin is not None and not sys.stdin.isatty()
+                workload.read_arguments(sources or (["-"] if is_piped and not network else []))
                 for fault in workload.faults:
                     notice(fault)
                 if network := network or (None if sources or workload.counts or workload.faults else default_network):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
 import click
 import msgspec
@@ -45,13 +45,14 @@ def list_records(shipped: bool, as_json: bool) -> None:
 
 
 @db.command()
-@click.argument("file", type=click.File("w", encoding="utf-8", atomic=True), default="-")
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True), default="-")
 @json_option
 @plain_messages()
-def export(file: TextIO, as_json: bool) -> None:
+def export(file: str, as_json: bool) -> None:
     """Write your records to FILE, or to standard output."""
     found = store.all_own()
-    file.write(records.encode(found, one_line=as_json))
+    with click.open_file(file, "w", encoding="utf-8") as stream:
+        stream.write(records.encode(found, one_line=as_json))
     say(f"Exported {counted(len(found), 'record')}.", err=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 import torch
@@ -33,6 +34,8 @@ def explain(workload: Workload, as_json: bool, arch: str | None) -> None:
     for problem, count in progress(workload.counts.items(), "explaining", len(workload.counts)):
         step = steps.get(problem)  # its candidates are under what the graph leaves of the workspace limit
         candidates = step.candidates if step and step.candidates else choice.explain(problem, target)
+        if step and step.refusal:  # the graph's intermediate tensors alone may pass that limit
+            candidates = [replace(each, refusal=each.refusal or step.refusal) for each in candidates]
         nodes = step.nodes if step else ()
         reasons = _reasons(problem, candidates, target)
         if as_json:
