@@ -112,10 +112,12 @@ def test_sizes_are_exact_past_32_bits():
     assert chosen(longer, "sm_80").workspace_bytes == 2 * 100 * units + states
 
 
-def test_a_workspace_limit_is_met_in_chunks_with_the_same_order():
-    whole = chosen(LARGE.format("inference"))
-    with tridnn.options(workspace_limit=512 * 2**20, deterministic=True):
-        chunked = chosen(LARGE.format("inference"))
+@pytest.mark.parametrize("mode", ["deterministic", "batch_invariant"])
+def test_a_workspace_limit_is_met_in_chunks_with_the_same_order(mode):
+    with tridnn.options(**{mode: True}):
+        whole = chosen(LARGE.format("inference"))
+        with tridnn.options(workspace_limit=512 * 2**20):
+            chunked = chosen(LARGE.format("inference"))
     assert chunked.workspace_bytes <= 512 * 2**20 < whole.workspace_bytes <= 1.5 * 2**30
     assert (chunked.solver, chunked.schedule.order) == (whole.solver, whole.schedule.order)
 
@@ -145,6 +147,15 @@ def test_a_team_launches_only_where_all_of_it_fits(hidden, batch, multiprocessor
         assert all(each.cooperative and each.grid[0] <= multiprocessors for each in launches)
         assert all(each.grid[0] % members == 0 for each in launches)
         assert sum(each.grid[0] for each in launches) == members * 2 * -(-batch // config.sequences)
+
+
+def test_a_device_too_small_for_the_deterministic_team_is_told_what_to_do():
+    text, small = "rnn forward fp16 lstm steps=9 batch=4 input=8 hidden=512", Target("sm_86", 28, 99 * 1024)
+    with tridnn.options(deterministic=True):
+        with pytest.raises(tridnn.TridnnError, match="28 multiprocessors: set the option solver='stepwise'"):
+            chosen(text, small)
+        with tridnn.options(solver="stepwise"):
+            assert chosen(text, small).deterministic
 
 
 @pytest.mark.parametrize("target", TARGETS)

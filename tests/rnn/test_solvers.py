@@ -73,6 +73,14 @@ def test_chunks_give_the_same_bits_in_less_workspace(solver, device):
 
 
 @pytest.mark.interpreter
+def test_packed_sequences_are_right_under_the_chunked_config_of_padded_ones():
+    problem = RnnProblem.parse("rnn inference fp32 gru steps=4 batch=3 input=4 hidden=5 rows=8 bidirectional")
+    config, cpu = StepConfig(16, 32, 4, chunks=2), torch.device("cpu")
+    candidate = Candidate("stepwise", config, Stepwise().schedule(problem, INTERPRETER, config))
+    Verifier(problem, cpu, repeats=0).check(Plan(problem, candidate, cpu))
+
+
+@pytest.mark.interpreter
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("case", "units"),

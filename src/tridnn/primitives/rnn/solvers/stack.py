@@ -54,21 +54,31 @@ class StackSolver(ABC):
 
     def configs(self, problem: RnnProblem, target: Target) -> list[Config]:
         tilings, network = self.tilings(problem, target), problem.network
-        if problem.direction != "inference" or problem.packed:  # the rows of a packed chunk are not known in advance
+        if not _can_chunk(problem):
             return list(tilings)
         whole = problem.rows * network.gates * network.output_size * problem.dtype.itemsize
         counts = dict.fromkeys(min(max(cdiv(whole, _ROOMY_BYTES), 1) * each, problem.steps) for each in _CHUNK_COUNTS)
-        fewest, *more = counts
-        return [replace(each, chunks=fewest) for each in tilings] + [replace(tilings[0], chunks=each) for each in more]
+        configs = [replace(each, chunks=min(counts)) for each in tilings]
+        # `batch_invariant` keeps to the best guess of another batch, and that too must be able to meet a limit.
+        for best in (tilings[0], self.tilings(problem.canonical(any_batch=True), target)[0]):
+            configs += [replace(best, chunks=count) for count in counts]
+        return list(dict.fromkeys(configs))
 
     def schedule(self, problem: RnnProblem, target: Target, config: Config) -> Schedule:
         if problem.batch == 0:
             return Schedule(elementwise.fill(problem.view("dw"), 0, target) if "dw" in problem.outputs else [], None)
+        if not _can_chunk(problem):  # under `batch_invariant`, packed sequences get a config of padded ones
+            config = replace(config, chunks=1)
         stack = _Stack(self, problem, target, config)
         launches = list(stack.backward() if problem.is_backward else stack.forward())
         order = (self.name, replace(config, chunks=1), frozenset(stack.products.orders))
         scratch = [*stack.scratch.values(), *stack.products.scratch, *self.scratch(problem, target, config)]
         return Schedule(launches, order, scratch)
+
+
+def _can_chunk(problem: RnnProblem) -> bool:
+    """The rows of a packed chunk are not known in advance."""
+    return problem.direction == "inference" and not problem.packed
 
 
 def uses_matrix_units(problem: RnnProblem, target: Target) -> bool:

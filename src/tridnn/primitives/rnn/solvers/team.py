@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tridnn.core.errors import NoSolverError
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, View
 from tridnn.core.target import KIB, Target
@@ -147,6 +148,11 @@ class Team(StackSolver):
 
     def scratch(self, problem: RnnProblem, target: Target, config: Any) -> list[View]:
         member = _Member(problem, config)
+        if member.count > target.multiprocessors:  # deterministic mode takes its config from the nominal device
+            raise NoSolverError(
+                f"deterministic mode runs `{problem}` in a team of {member.count} programs on every {target.arch}, "
+                f"and this device has {target.multiprocessors} multiprocessors: set the option solver='stepwise'"
+            )
         slot = member.words_read * (member.count if member.sends_shares else 1)
         return [View.scratch("ring", (member.teams_at_once(target), member.shape.SLOTS, slot), torch.int32)]
 
