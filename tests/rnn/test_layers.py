@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import tridnn
 from tridnn import nn
 from tridnn.nn.recurrent import adopt
+from tridnn.planner import calls
+from tridnn.planner.choice import choose
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
 
@@ -232,8 +234,9 @@ def test_without_kernels_it_falls_back_and_says_so():
 
 
 @pytest.mark.interpreter
-def test_per_sample_gradients():
-    (ours, theirs), x = pair("RNN", "cpu"), torch.randn(2, 3, 8)
+@pytest.mark.parametrize(("kind", "settings"), [("RNN", {}), ("LSTM", {"proj_size": 4})])
+def test_per_sample_gradients(kind, settings):
+    (ours, theirs), x = pair(kind, "cpu", **settings), torch.randn(2, 3, 8)
 
     def loss(parameters, sample):
         return torch.func.functional_call(ours, parameters, sample)[0].square().sum()
@@ -245,13 +248,33 @@ def test_per_sample_gradients():
 
 
 @pytest.mark.interpreter
-def test_other_derivatives_are_errors():
-    layer, x = nn.GRU(3, 4), torch.randn(2, 1, 3, requires_grad=True)
+@pytest.mark.parametrize("proj_size", [0, 2])
+def test_other_derivatives_are_errors(proj_size):
+    layer, x = nn.LSTM(3, 4, proj_size=proj_size), torch.randn(2, 1, 3, requires_grad=True)
     (gradient,) = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
     with pytest.raises(tridnn.TridnnError, match="second-order"):
         (gradient.square().sum() + layer.weight_hh_l0.sum()).backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(tridnn.TridnnError, match="forward-mode"):
         layer(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.interpreter
+def test_every_plan_of_a_backward_pass_has_the_options_of_its_forward_pass(monkeypatch):
+    seen = []
+    monkeypatch.setattr(calls, "choose", lambda *each: seen.append(each[-1]) or choose(*each))
+    with tridnn.options(deterministic=True):
+        y, _ = nn.LSTM(3, 4, proj_size=2)(torch.randn(2, 1, 3))
+    seen.clear()
+    y.sum().backward()
+    assert {options.deterministic for options in seen} == {True}
+
+
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_serves_other_sizes_and_has_gradients():
+    (ours, theirs), x = pair("GRU", "cpu"), torch.randn(3, 2, 8)
+    traced = torch.jit.trace(ours, torch.randn(2, 1, 8))
+    assert_close(outcome(ours, x, call=lambda x, _: traced(x)), outcome(theirs, x))
 
 
 @pytest.mark.interpreter
@@ -310,6 +333,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(device):
         ((torch.zeros(2, 2, 3).long(),), "torch.int64"),
         ((torch.zeros(2, 2, 3), torch.zeros(1, 2, 4)), "initial states"),
         ((torch.zeros(2, 2, 3), (torch.zeros(1, 3, 4),) * 2), "initial states"),
+        ((torch.zeros(2, 2, 3), (None, None)), "must be tensors"),
         ((torch.zeros(2, 2, 3, device="meta"),), "one device"),
         ((PackedSequence(torch.zeros(3, 3), torch.tensor([1, 2])),), "never grow"),
         ((PackedSequence(torch.zeros(3, 3), torch.tensor([2, 2])),), "4 rows"),

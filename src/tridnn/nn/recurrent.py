@@ -135,7 +135,9 @@ class _Recurrent(torch.nn.Module):
         if hx is None:
             zeros = x.new_zeros(count, batch, self.hidden_size)
             return [zeros if size == self.hidden_size else zeros[..., :size] for size in sizes]
-        states = [hx] if isinstance(hx, Tensor) else list(hx)
+        states = list(hx) if isinstance(hx, (tuple, list)) else [hx]
+        if not all(isinstance(state, Tensor) for state in states):
+            raise InvalidArgumentError(f"the initial states must be tensors, not {[*map(type, states)]}")
         expected = [(count, size) if unbatched else (count, batch, size) for size in sizes]
         if (found := [tuple(state.shape) for state in states]) != expected:
             raise InvalidArgumentError(f"for this input the initial states must have shapes {expected}, not {found}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -22,7 +22,8 @@ def run_stack(
     network: Network, x: Tensor, w: Tensor, states: Sequence[Tensor], batch_sizes: Tensor | None
 ) -> Sequence[Tensor]:
     """y and the final states."""
-    direction = "forward" if is_differentiated(x, w, *states) else "inference"
+    # torch.jit.trace checks that it records the same graph with gradients and without.
+    direction = "forward" if is_differentiated(x, w, *states) and not torch.jit.is_tracing() else "inference"
     tensors = (x, w, states[0], states[1] if len(states) > 1 else None, batch_sizes, *_FORWARD_ONLY)
     return _run(tensors, direction, network)[: 1 + len(states)]
 
@@ -37,7 +38,7 @@ def _run(tensors: Sequence[Any], direction: str, network: Network) -> Sequence[T
     return ops.run(*tensors, direction, network, is_last_use)  # type: ignore[call-arg]
 
 
-def _no_derivative(kind: str) -> NoReturn:
+def refuse_derivative(kind: str) -> NoReturn:
     raise TridnnError(
         f"tridnn's recurrent layers have no {kind} derivative: use torch.nn's layer, with cuDNN and tridnn switched off"
     )
@@ -60,7 +61,7 @@ class _Pass(Derivatives):
     @untraced
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         if ctx.direction in GRADIENTS:
-            _no_derivative("second-order")
+            refuse_derivative("second-order")
         (x, w, h0, c0, batch_sizes, *kept), network = ctx.saved_tensors, ctx.network
         inputs, shapes = (x, w, h0, c0, batch_sizes), [(*x.shape[:-1], network.output_size)]
         shapes += [h0.shape] * len(network.states)
@@ -76,7 +77,7 @@ class _Pass(Derivatives):
 
     @staticmethod
     def jvp(ctx: Any, *changes: Tensor | None) -> Any:
-        _no_derivative("forward-mode")
+        refuse_derivative("forward-mode")
 
 
 def _unpack(*arguments: Any) -> tuple[Any, ...]:
@@ -84,11 +85,16 @@ def _unpack(*arguments: Any) -> tuple[Any, ...]:
     return *arguments[:-count], Network(*arguments[-count:])
 
 
+def entries(size: int, dims: Sequence[int | None], tensors: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """The operands of each call that vmap stands for."""
+    columns = [[each] * size if dim is None else each.unbind(dim) for each, dim in zip(tensors, dims, strict=False)]
+    return zip(*columns, strict=True)
+
+
 def _one_by_one(size: int, dims: Sequence[int | None], *arguments: Any) -> Any:
     """vmap's rule. Each entry has its own weight gradient and its own saved state, so each is a call."""
     *tensors, direction, network = arguments
-    columns = [[each] * size if dim is None else each.unbind(dim) for each, dim in zip(tensors, dims, strict=False)]
-    results = [_rnn(*entry, direction, *network) for entry in zip(*columns, strict=True)]
+    results = [_rnn(*entry, direction, *network) for entry in entries(size, dims, tensors)]
     return [torch.stack(each) for each in zip(*results, strict=True)], [0] * len(results[0])
 
 

@@ -6,17 +6,19 @@ over all the rows. The initial h has no m: it enters as further input, at each s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tridnn.core.options import changes_in_force, resumed
 from tridnn.core.tensors import TensorSpec
 from tridnn.planner.calls import call
+from tridnn.planner.operators import Derivatives, define, untraced
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.rnn.autograd import run_stack
+from tridnn.primitives.rnn.autograd import entries, refuse_derivative, run_stack
 from tridnn.primitives.rnn.network import Network
 from tridnn.primitives.rnn.packing import starts_and_lengths
 from tridnn.primitives.rnn.problem import allows_tf32
@@ -33,12 +35,12 @@ def run_projected(
     for d in range(directions):
         weight_ih, weight_hh, *biases, weight_hr = parameters[d * count : (d + 1) * count]
         of_entering = [weight_hh if other == d else torch.zeros_like(weight_hh) for other in range(directions)]
-        plain += [torch.cat([weight_ih, *of_entering], 1), _product("forward", weight_hh, weight_hr.T), *biases]
+        plain += [torch.cat([weight_ih, *of_entering], 1), _product(weight_hh, weight_hr.T, "forward"), *biases]
         projections.append(weight_hr)
     widened = torch.cat([rows, *entering], 1).unflatten(0, x.shape[:-1])
     network = Network(network.cell, widened.shape[-1], network.hidden_size, 1, network.bidirectional, network.bias)
     m, _, cn = run_stack(network, widened, network.flattened(plain), (torch.zeros_like(c0), c0), batch_sizes)
-    h = [_product("forward", m.flatten(0, -2).chunk(directions, 1)[d], projections[d]) for d in range(directions)]
+    h = [_product(m.flatten(0, -2).chunk(directions, 1)[d], projections[d], "forward") for d in range(directions)]
     return torch.cat(h, 1).unflatten(0, x.shape[:-1]), torch.stack([h[d][ends[1 - d]] for d in range(directions)]), cn
 
 
@@ -57,8 +59,7 @@ def _result_shape(direction: str, left: Tensor, right: Tensor) -> tuple[int, int
     return left.shape[0], right.shape[0 if direction == "forward" else 1]
 
 
-@torch.library.custom_op("tridnn::rnn_product", mutates_args=())
-def _product(direction: str, left: Tensor, right: Tensor) -> Tensor:
+def _compute(left: Tensor, right: Tensor, direction: str) -> Tensor:
     """One direction of `y = x @ w.T`, which is a 1x1 convolution and takes its operands in that one's order."""
     (result,) = call(_describe, (direction, allows_tf32(left.dtype)), left, right)
     return result.squeeze_(2)
@@ -73,23 +74,36 @@ def _describe(settings: tuple[str, bool], left: Tensor, right: Tensor) -> ConvPr
     return ConvProblem(direction, x, w, y, Geometry.of(w.shape), tf32)
 
 
-@_product.register_fake
-def _(direction: str, left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(_result_shape(direction, left, right))
+class _Product(Derivatives):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[..., Tensor], left: Tensor, right: Tensor, direction: str) -> Tensor:
+        ctx.direction, ctx.options = direction, changes_in_force()
+        ctx.save_for_backward(left, right)
+        return compute(left, right, direction)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if ctx.direction != "forward":
+            refuse_derivative("second-order")
+        x, w = ctx.saved_tensors
+        with resumed(ctx.options):
+            return None, _product(dy, w, "backward_data"), _product(x, dy, "backward_weights"), None
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Tensor | None) -> Any:
+        refuse_derivative("forward-mode")
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.direction = inputs[0]
-    ctx.save_for_backward(*inputs[1:])
+def _one_by_one(size: int, dims: Sequence[int | None], left: Tensor, right: Tensor, direction: str) -> Any:
+    return torch.stack([_product(*entry, direction) for entry in entries(size, dims, (left, right))]), 0
 
 
-def _product_gradients(ctx: Any, incoming: Tensor) -> tuple[None, Tensor, Tensor]:
-    left, right = ctx.saved_tensors
-    if ctx.direction == "forward":
-        return None, _product("backward_data", incoming, right), _product("backward_weights", left, incoming)
-    if ctx.direction == "backward_data":
-        return None, _product("forward", incoming, right), _product("backward_weights", incoming, left)
-    return None, _product("backward_data", right, incoming), _product("forward", left, incoming)
-
-
-_product.register_autograd(_product_gradients, setup_context=_remember)
+_product = define(
+    "rnn_product(Tensor left, Tensor right, str direction) -> Tensor",
+    unpack=lambda *arguments: arguments,
+    compute=_compute,
+    fake=lambda left, right, direction: left.new_empty(_result_shape(direction, left, right)),
+    derivatives=_Product,
+    batched=_one_by_one,
+)
