@@ -245,6 +245,7 @@ def test_the_cpu_falls_back_and_is_counted(mode):
         ({"activation": "relu,slope:nan"}, "must be finite"),
         ({"activation": torch.relu}, "must be a name"),
         ({"bias": torch.ones(5)}, r"bias must have shape \(6,\)"),
+        ({"scale": 2.0}, "must be tensors"),
         ({"scale": torch.ones(1)}, r"scale must have shape \(6,\)"),
         ({"scale": torch.ones(6, dtype=torch.int32)}, "scale has dtype"),
         ({"residual": torch.ones(2, 6, 1, 1)}, "residual must have shape"),

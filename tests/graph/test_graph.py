@@ -275,6 +275,7 @@ def test_it_can_be_captured_and_replayed():
         (lambda g: g.tensor(IMAGE, torch.int8), "no type torch.int8"),
         (lambda g: g.tensor((2, 0)), "must be positive"),
         (lambda g: g.scalar(float("nan")), "finite value"),
+        (lambda g: g.scalar(1e5, torch.float16), "range of torch.float16"),
         (lambda g: g.output(4, strides=(0, 0, 0, 0)), "overlap"),
     ],
 )

@@ -1,4 +1,4 @@
-"""hipDNN's JSON form of a graph. Keys that mean nothing to tridnn are kept, and written back."""
+"""hipDNN's JSON form of a graph. Further keys of the graph, a tensor or a node are kept, and written back."""
 
 from __future__ import annotations
 
@@ -77,6 +77,8 @@ class _ConvolutionParameters(msgspec.Struct):
 
 def read(text: str | bytes) -> tuple[Json, list[GraphTensor], list[Node]]:
     """The graph's own keys, its tensors and its nodes."""
+    if not isinstance(text, str | bytes | bytearray):
+        raise InvalidArgumentError(f"a graph is read from the text of its JSON, not from a {type(text).__name__}")
     data = text.encode(errors="replace") if isinstance(text, str) else text
     if len(data) > MAX_JSON_BYTES:
         raise InvalidArgumentError(f"a graph's JSON may have at most {MAX_JSON_BYTES} bytes, and this has {len(data)}")
@@ -164,8 +166,20 @@ def _read_node(entry: Json, position: int, graph: _Graph) -> Node:
             "other_keys": _without(entry, _Node.__struct_fields__),
         }
         if given.type in _BATCH_NORMS:
-            return _read_batch_norm(given, shared, graph)
-        return (_read_pointwise if given.type == _POINTWISE else _read_convolution)(given, shared)
+            node = _read_batch_norm(given, shared, graph)
+        else:
+            node = (_read_pointwise if given.type == _POINTWISE else _read_convolution)(given, shared)
+        _check_nothing_is_ignored(given, node)
+        return node
+
+
+def _check_nothing_is_ignored(given: _Node, node: Node) -> None:
+    """A misspelt or misplaced setting would otherwise give the result of another graph."""
+    understood = _write_node(node)
+    for part in ("inputs", "outputs", "parameters"):
+        for key, value in _without(getattr(given, part), understood.get(part, ())).items():
+            if value is not None:
+                raise InvalidArgumentError(f"{given.type} has no {key!r} among its {part}")
 
 
 def _read_convolution(given: _Node, shared: Json) -> Node:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,8 +46,10 @@ class GraphTensor:
             return f"its dims {self.dims} must be positive, and its strides {self.strides} not negative"
         if max(self.spec.span, *self.strides) > MAX_ELEMENTS:
             return f"its strides {self.strides} reach past {MAX_ELEMENTS} elements"
-        if self.value is not None and (self.virtual or self.spec.numel > 1 or not math.isfinite(self.value)):
-            return "a scalar must have one element, a finite value, and not be virtual"
+        if self.value is not None and (self.virtual or self.spec.numel > 1):
+            return "a scalar must have one element, and not be virtual"
+        if self.value is not None and not torch.tensor(self.value, dtype=self.dtype, device="cpu").isfinite():
+            return f"a scalar must have a finite value in the range of {self.dtype}, not {self.value}"
         return None
 
     @property

@@ -53,6 +53,9 @@ def conv_bias_activation(
         padding, padding_mode = "causal", "zeros"
     if activation is not None and not isinstance(activation, str):
         raise InvalidArgumentError(f"activation must be a name such as 'relu', not {activation!r}")
+    for operand in (scale, bias, residual):
+        if operand is not None and not isinstance(operand, Tensor):
+            raise InvalidArgumentError(f"scale, bias and residual must be tensors or None, not {type(operand)}")
     geometry = geometry_of(weight.shape, stride, padding, dilation, groups, False, 0, padding_mode)
     input, weight = autocast(input, weight)
     if residual is not None and input.dim() < weight.dim():
