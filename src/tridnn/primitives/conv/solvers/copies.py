@@ -17,6 +17,7 @@ from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, 
 from tridnn.tiles.overlap import await_predecessor, can_start_early
 
 _TILE_ELEMENTS = 4096
+_TILE_CHANNELS = 64  # at most
 
 
 @triton.jit
@@ -50,8 +51,11 @@ def fill_zeros(buffer: tl.tensor, count: tl.tensor, first_program: tl.tensor, EL
     tl.store(buffer + element, 0.0, element < count)
 
 
-def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Launch]:
-    """`result` may have more channels and a longer last axis, along which the source starts at `shift`."""
+def copy(source: View, result: View, target: Target, shift: int = 0, any_channels: bool = False) -> list[Launch]:
+    """`result` may have more channels and a longer last axis, along which the source starts at `shift`.
+
+    With `any_channels`, the tile does not follow their number, so one binary serves them all.
+    """
     is_sequence = source.shape[3:5] == (1, 1)
     if shift == 0 and source.shape[3:] == result.shape[3:]:
         if source.strides[0] == 1 and source.shape[0] > 1:  # a tile's pixels must run along what is contiguous
@@ -63,11 +67,13 @@ def copy(source: View, result: View, target: Target, shift: int = 0) -> list[Lau
     # Dividing in 64 bits is slow, and a large tensor seldom has that many pixels.
     far, wide = needs_wide_indices([source, result]), needs_wide_indices([], samples * depth * height * width, channels)
     early_start = can_start_early(target)
-    vector, channel_tile = vector_length(source), power_of_two(channels, 2, 64)
+    vector = vector_length(source)
+    channel_tile = _TILE_CHANNELS if any_channels else power_of_two(channels, 2, _TILE_CHANNELS)
     pixel_tile = min(_TILE_ELEMENTS // channel_tile, 512)
     tiles = (cdiv(samples * depth * height * width, pixel_tile), groups, cdiv(channels, channel_tile))
     # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
-    row_vector = math.gcd(width, vector) if 1 in (source.strides[5], result.strides[5]) else 1
+    reads_rows = source.strides[5] == 1 and not (shift and is_sequence)
+    row_vector = math.gcd(width, vector) if reads_rows or result.strides[5] == 1 else 1
     if row_vector < (vector if is_sequence else 4):
         row_vector = 1
     channel_vector = math.gcd(channels, vector)

@@ -122,6 +122,11 @@ def as_rows(axes: tuple[Axis, ...], images: list[View]) -> tuple[int, list[View]
     return (vector, rows) if vector >= 4 and rows[0].strides[5] == 1 else (1, images)
 
 
+def strided_image(image: View, wide: bool, row_vector: int) -> Strided:
+    """Vectors run along the rows of `as_rows`, or else along the channels. Any other hint would only cost a binary."""
+    return strided(image, wide, None if row_vector == 1 and 1 in image.strides[1:3] else row_vector)
+
+
 class Gather:
     name = "gather"
     version = 1
@@ -154,11 +159,11 @@ class Gather:
         vector, images = as_rows(form.axes, form.images)
         form = form.with_images(images)
         filters, _, channels = form.weights.shape[:3]
-        wide, tiles, run = form.wide, _tiles(form, config), vector if vector > 1 else None
+        wide, tiles = form.wide, _tiles(form, config)
         arguments = {
-            "source": strided(form.source, wide, run),
+            "source": strided_image(form.source, wide, vector),
             "weights": strided(form.weights, wide),
-            "result": strided(form.result, wide, run),
+            "result": strided_image(form.result, wide, vector),
             "epilogue": device_epilogue(form.epilogue, form.activation, wide),
             "walks": walk.walks(form.axes, form.source, form.result, form.backwards, wide, vector=vector),
             "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide, vector),

@@ -18,7 +18,14 @@ from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import walk
 from tridnn.primitives.conv.solvers.copies import clear
 from tridnn.primitives.conv.solvers.forms import FilterGradient, is_channels_last
-from tridnn.primitives.conv.solvers.gather import Tile, as_rows, largest_tile, tile_order, transposing_tiles
+from tridnn.primitives.conv.solvers.gather import (
+    Tile,
+    as_rows,
+    largest_tile,
+    strided_image,
+    tile_order,
+    transposing_tiles,
+)
 from tridnn.primitives.conv.solvers.parts import parts_of, second_pass
 from tridnn.tiles.indexing import Strided, address, needs_wide_indices, strided, unravel
 from tridnn.tiles.sums import LONGEST_RUN, accumulator_type, multiply_add
@@ -217,15 +224,15 @@ def _launches(
     atomic: bool = False,
 ) -> list[Launch]:
     vector, (image, feature) = as_rows(form.axes, [form.image, form.feature])
-    form, run = replace(form, image=image, feature=feature), vector if vector > 1 else None
+    form = replace(form, image=image, feature=feature)
     tile, tiles = config.tile, _tiles(form, config.tile)
     share = round_up(cdiv(form.pixels, config.split), _SHARE_MULTIPLE)
     wide = form.wide or needs_wide_indices([result], share * config.split)
     filters, _, channels = form.result.shape[:3]
     shape = (channels, filters, tile.rows, tile.columns, tile.depth, form.padding_mode, form.tf32)
     arguments = {
-        "image": strided(form.image, wide, run),
-        "feature": strided(form.feature, wide, run),
+        "image": strided_image(form.image, wide, vector),
+        "feature": strided_image(form.feature, wide, vector),
         "result": strided(result, wide),
         "walks": walk.walks(form.axes, form.image, form.feature, False, wide, vector=vector),
         "positions": walk.position_counts(form.positions, len(problem.geometry.stride), wide, vector),

@@ -77,6 +77,7 @@ class Staging:
     """Collects the copies and the scratch that one schedule needs."""
 
     target: Target
+    any_channels: bool = False  # they stand for samples, whose number must not cost a binary
     launches: list[Launch] = field(default_factory=list)
     scratch: list[View] = field(default_factory=list)
 
@@ -140,5 +141,5 @@ class Staging:
         return self.copied(view, (self.channels_last if channels_last else self.allocate)(view.shape, view.dtype))
 
     def copied(self, view: View, scratch: View, shift: int = 0) -> View:
-        self.launches += copy(view, scratch, self.target, shift)
+        self.launches += copy(view, scratch, self.target, shift, self.any_channels)
         return scratch

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 
+from tridnn.core.integers import power_of_two
 from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import rewrites, staging
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation, FilterGradient
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
-from tridnn.primitives.conv.solvers.tma_schedule import Config, Staged
+from tridnn.primitives.conv.solvers.tma_schedule import ROW_BYTES, Config, Staged, strip_width
 from tridnn.tiles.indexing import NARROW_LIMIT
 
 _LEAST_BATCH = 16
@@ -58,7 +59,7 @@ def _stage(problem: ConvProblem, target: Target) -> Staged:
     given, stage = Correlation.of(problem, target), staging.Staging(target)
     form = rewrites.fold_taps(rewrites.block_results(rewrites.merge_groups(given, stage), stage), stage)
     order = TAP_BY_TAP if form is given and not form.tf32 else ("tma", form.axes, form.block)
-    return Staged.of(form, stage, order, is_sequence=len(problem.geometry.stride) == 1)
+    return Staged.of(form, stage, order, strip_width(form.source), is_sequence=len(problem.geometry.stride) == 1)
 
 
 class TmaAcrossBatch:
@@ -95,7 +96,8 @@ def _is_pointwise(form: FilterGradient) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _stage_across_batch(problem: ConvProblem, target: Target) -> Staged:
-    form, stage = FilterGradient.of(problem, target), staging.Staging(target)
+    form = FilterGradient.of(problem, target)
+    stage = staging.Staging(target, any_channels=not _is_pointwise(form))
     operands = [form.image, form.feature]
     if _is_pointwise(form):  # every pixel is as good as a sample
         operands = [view.permute(5, 1, 2, 3, 4, 0) for view in stage.merged(operands, (4, 3, 0))]
@@ -105,4 +107,5 @@ def _stage_across_batch(problem: ConvProblem, target: Target) -> Staged:
     longest = max(SPACE, key=lambda dim: weights.shape[dim])
     split_dim = longest if weights.shape[longest] > 1 else 2
     correlation = Correlation(source, weights, result, axes, tf32=True)
-    return Staged.of(correlation, stage, TmaAcrossBatch.name, len(problem.geometry.stride) == 1, split_dim)
+    depth = power_of_two(source.shape[2], most=ROW_BYTES // source.dtype.itemsize)  # each is another binary
+    return Staged.of(correlation, stage, TmaAcrossBatch.name, depth, len(problem.geometry.stride) == 1, split_dim)

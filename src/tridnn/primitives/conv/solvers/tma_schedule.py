@@ -63,8 +63,10 @@ class Staged:
     scratch: tuple[View, ...]
 
     @staticmethod
-    def of(form: Correlation, stage: staging.Staging, order: Hashable, is_sequence: bool, split_dim: int = 2) -> Staged:
-        depth, (_, groups, channels) = strip_width(form.source), form.source.shape[:3]
+    def of(
+        form: Correlation, stage: staging.Staging, order: Hashable, depth: int, is_sequence: bool, split_dim: int = 2
+    ) -> Staged:
+        _, groups, channels = form.source.shape[:3]
         # Only 16-bit operands can be transposed on their way into the matrix unit.
         can_transpose = not form.tf32 and (groups == 1 or channels % depth == 0) and form.weights.shape[0] > 1
         transposed = can_transpose and staging.is_fetchable_filter(form.weights.permute(2, 1, 0, *SPACE))
