@@ -1,5 +1,6 @@
 """`enable`, `disable` and `report`: what is routed, what is left to PyTorch, and which errors are whose."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -304,3 +305,16 @@ def test_the_report_is_bounded_and_loses_no_count(device, monkeypatch):
             model(sample(device, length=length))
     assert [row.calls for row in tridnn.report().served] == [2, 1, 2]
     assert tridnn.report().served[-1].layer == ledger.FURTHER_LAYERS
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("way", ["enable", "convert"])
+def test_a_trace_that_is_made_on_our_kernels_holds_the_layers(device, way):
+    model = nn.Sequential(nn.Conv1d(4, 6, 3), nn.GroupNorm(2, 6), nn.MaxPool1d(2)).to(device)
+    example, x = sample(device), sample(device, length=8)
+    expected = step(model, x)
+    with tridnn.enable() if way == "enable" else contextlib.nullcontext():
+        model = tridnn.convert(model) if way == "convert" else model
+        model(example)
+        traced = torch.jit.trace(model, example)
+    assert_near(step(traced, x), expected)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet, _is_tracing
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.options import current_options
@@ -92,7 +92,8 @@ def _override(route: Route, key: str) -> Callable[..., Any]:
 
     @untraced
     def override(*arguments: Any) -> Any:
-        if this_thread.wants_pytorch:
+        # torch.jit.trace records `_convolution`, and not `convolution` above it. What it records comes here untraced.
+        if this_thread.wants_pytorch or _is_tracing():
             return pytorch(*arguments)
         if on_gpu or interpreting():
             try:

@@ -37,7 +37,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """The greatest value of each window: the first of equals, and a NaN before any number."""
         window = Window.of("max", rank, kernel_size, stride, padding, dilation, ceil_mode)
-        found = _pool(input, window, return_indices or (input.requires_grad and torch.is_grad_enabled()))
+        may_be_differentiated = (input.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing()
+        found = _pool(input, window, return_indices or may_be_differentiated)
         return tuple(found) if return_indices else found[0]
 
     return _named(max_pool, rank)
