@@ -80,6 +80,21 @@ def test_a_module_that_fails_keeps_its_traceback_and_gets_its_report(tmp_path):
     assert not (tmp_path / "layers.txt").exists()
 
 
+@pytest.mark.parametrize("script", ["job/__main__.py", "job"])
+def test_ctrl_c_ends_a_script_as_it_does_in_python(tmp_path, script):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/__main__.py").write_bytes(
+        "import atexit, pickle\r\nclass Checkpoint: pass\r\n"
+        "atexit.register(lambda: print(__file__, type(pickle.loads(pickle.dumps(Checkpoint()))).__name__))\r\n"
+        "raise KeyboardInterrupt\r\n".encode("utf-8-sig")
+    )
+    ended = tridnn_run(tmp_path, script)
+    assert ended.stdout == f"{tmp_path / 'job/__main__.py'} Checkpoint\n", ended.stderr
+    assert ended.returncode == 130
+    assert "line 4, in <module>" in ended.stderr
+    assert "tridnn: 0 calls" in ended.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import pkgutil
 import runpy
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import click
 import torch
@@ -46,19 +49,27 @@ def run(compare: bool, save: Path | None, is_module: bool, script: str, argument
     sys.argv = [script, *arguments]
     enable()
     try:
-        if is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(script, run_name="__main__")
-    except KeyboardInterrupt:
-        compare = False
-        raise
-    except Exception as error:
+        _run_as_main(script, is_module)
+    except (Exception, KeyboardInterrupt) as error:
         compare = False  # the device may be in no state for it
         _show_as_python_would(error)
-        raise SystemExit(1) from None
+        raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
     finally:
         _conclude(compare, save)
+
+
+def _run_as_main(script: str, is_module: bool) -> None:
+    """runpy's public functions take `__main__` back at the end, when a thread or an exit handler may yet pickle it."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    path = Path(script).absolute()
+    if is_module:
+        runpy._run_module_as_main(script)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(script):  # a folder or a zip file
+        sys.path[0] = str(path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        main.__file__ = str(path)
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
 def _use_the_interpreter_without_a_gpu() -> None:
@@ -69,7 +80,7 @@ def _use_the_interpreter_without_a_gpu() -> None:
         notice("That is slow. With TRITON_INTERPRET=0, CPU tensors are left to PyTorch.")
 
 
-def _show_as_python_would(error: Exception) -> None:
+def _show_as_python_would(error: BaseException) -> None:
     """Without our frames and runpy's. Left to click, an EOFError would lose its traceback."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
