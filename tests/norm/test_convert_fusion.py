@@ -34,7 +34,8 @@ def test_training_fuses_each_norm_with_its_activation(pair):
     with tridnn.options(strict=True):
         for each in (model, converted):
             each(x).square().sum().backward()
-    assert forward_calls() == ["conv", "norm relu,upper:6", "pool", "norm silu", "conv", "pool", "pool", "softmax"]
+    relu6 = "relu,lower:0.0,upper:6.0"
+    assert forward_calls() == ["conv", f"norm {relu6}", "pool", "norm silu", "conv", "pool", "pool", "softmax"]
     torch.testing.assert_close(converted.state_dict(), model.state_dict())
     torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (converted, model)))
 
@@ -85,3 +86,36 @@ def test_a_converted_model_keeps_pytorchs_features(way):
     assert type(y) is type(x)
     assert forward_calls() == ["conv", "norm", "pool", "softmax"]
     torch.testing.assert_close(y, model(x))
+
+
+@pytest.mark.interpreter
+def test_a_jacobian_in_one_backward_pass():
+    model = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool1d(2), nn.Softmax(1))
+    x = torch.randn(1, 4, 4)
+    expected = torch.autograd.functional.jacobian(model, x)
+    with tridnn.options(strict=True):
+        found = torch.autograd.functional.jacobian(tridnn.convert(model), x, vectorize=True)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LazyBatchNorm2d, nn.LazyInstanceNorm2d, nn.Softmax2d])
+def test_further_kinds_of_layer(kind, device):
+    theirs, ours, x = kind().to(device), tridnn.convert(kind().to(device)), torch.randn(2, 3, 4, 4, device=device)
+    tridnn.report(reset=True)
+    for _ in range(2):
+        torch.testing.assert_close(ours(x), theirs(x))
+    assert [row.calls for row in tridnn.report().served] == [2]
+
+
+def test_a_relu6_keeps_the_bounds_that_it_was_given(device):
+    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU6()).to(device), torch.randn(9, 3, device=device)
+    model[1].min_val, model[1].max_val = -0.5, 1.0
+    expected = model(x)
+    torch.testing.assert_close(tridnn.convert(model)(x), expected)
+
+
+@torch.no_grad()
+def test_a_batch_norm_of_other_channels_is_not_folded(device):
+    model = tridnn.convert(nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(5))).to(device).eval()
+    with pytest.raises(RuntimeError, match="running_mean should contain 4 elements"):
+        model(torch.ones(1, 2, 3, device=device))

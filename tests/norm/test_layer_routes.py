@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import tridnn
 from support.parity import channels_last, results_and_gradients
+from tridnn.planner import calls
+from tridnn.runtime.signature import run_time_leaves
 
 MODULES = {
     "batch norm 1-D": (lambda: nn.BatchNorm1d(8), (6, 8)),
@@ -97,6 +100,7 @@ def test_a_small_call_is_left_to_pytorch_unless_a_promise_is_in_force():
 
 def test_torch_compile(device):
     model = nn.Sequential(nn.GroupNorm(2, 8), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Softmax(1)).to(device)
+    model.insert(1, nn.InstanceNorm2d(8, track_running_stats=True))
     x = channels_last(torch.randn(3, 8, 4, 4, device=device))
     expected = results_and_gradients(model, [x])
     with tridnn.enable():
@@ -112,6 +116,52 @@ def test_pytorch_rejects_in_its_own_words_and_takes_what_we_do_not(device):
         with pytest.raises(RuntimeError, match="divisible by num_groups"):
             torch.group_norm(channels_last(x), 3)
         assert x[:0].softmax(1).shape == (0, 8, 4, 4)
+
+
+def test_an_empty_batch_is_no_fallback(device):
+    model = nn.Sequential(nn.GroupNorm(2, 8), nn.MaxPool2d(2), nn.AvgPool2d(2), nn.Softmax(1)).to(device)
+    with tridnn.enable(), tridnn.options(strict=True):
+        y, dx = results_and_gradients(model, [torch.randn(0, 8, 4, 4, device=device)])
+    assert (y.shape, dx.shape) == ((0, 8, 1, 1), (0, 8, 4, 4))
+
+
+def test_an_instance_norm_is_batch_invariant(device):
+    module, x = nn.InstanceNorm2d(2, affine=True, track_running_stats=True), torch.randn(4, 2, 100, 100)
+    expected = step(copy.deepcopy(module), x)
+    module, x = module.to(device), x.to(device)
+    with tridnn.enable(), tridnn.options(batch_invariant=True):
+        found = step(module, x)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3, check_device=False)
+        assert torch.equal(module(x[:1]), found[0][:1])
+
+
+@pytest.mark.parametrize("solver", ["whole_sets", "split_sets"])
+def test_a_cumulative_average_keeps_to_one_plan_and_one_row(solver, device):
+    theirs, ours = (nn.BatchNorm1d(8, momentum=None, device=device, dtype=torch.float64) for _ in range(2))
+    plan_counts = set()
+    tridnn.report(reset=True)
+    for x in torch.randn(11, 6, 8, device=device, dtype=torch.float64):
+        theirs(x)
+        with tridnn.enable(), tridnn.options(solver=solver):
+            ours(x)
+        plan_counts.add(len(calls._plans))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-12, atol=1e-12)
+    assert [row.calls for row in tridnn.report().served] == [11]
+    assert len(plan_counts) == 1
+
+
+@pytest.mark.interpreter
+def test_numpys_numbers_reach_a_launch_as_pythons():
+    one, two, x = np.int64(1), np.int64(2), torch.randn(3, 8, 4, 4)
+    model = nn.Sequential(
+        *(nn.BatchNorm2d(8, np.float32(0.01), np.float32(0.3)), nn.GroupNorm(two, 8, np.float32(0.01))),
+        *(nn.MaxPool2d(two, one), nn.AvgPool2d(two, one, divisor_override=two), nn.Softmax(one)),
+    )
+    expected = model(x)
+    with tridnn.options(strict=True):
+        torch.testing.assert_close(tridnn.convert(model)(x), expected)
+    launches = [launch for plan in calls._plans.values() for launch in plan.candidate.schedule.launches]
+    assert {type(leaf).__name__ for each in launches for leaf in run_time_leaves(each)} == {"View", "Integer", "float"}
 
 
 def test_a_3d_unet_trains_to_identical_weights_in_two_processes(device):

@@ -118,6 +118,10 @@ def test_an_empty_batch(device):
     [
         (lambda x: tridnn.group_norm(x, 3), "3 groups do not divide 8"),
         (lambda x: tridnn.group_norm(x, 0), "0 groups"),
+        (lambda x: tridnn.group_norm(x, 2.0), "num_groups must be an integer"),
+        (lambda x: tridnn.group_norm(x, 2, eps=-1), "eps must be finite and at least 0"),
+        (lambda x: tridnn.instance_norm(x, momentum=None), "momentum must be a number"),
+        (lambda x: tridnn.instance_norm(x, momentum=torch.nan), "momentum must be finite"),
         (lambda x: tridnn.group_norm(x, 2, torch.ones(7)), "weight must have shape"),
         (lambda x: tridnn.group_norm(x.int(), 2), "dtype"),
         (lambda x: tridnn.group_norm(x, 2, residual=x[:1]), "residual must have shape"),

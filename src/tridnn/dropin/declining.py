@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.planner.routing import fall_back, pytorch_operators
+
+
+def pytorchs_kernel(operator: str, key: str) -> Callable[..., Any]:
+    """What serves an aten operator at a dispatch key now, to be called once that has been overridden."""
+    kernel = torch.library.get_kernel(f"aten::{operator}", key)
+    return functools.partial(kernel.call_boxed, DispatchKeySet(getattr(DispatchKey, key)))
 
 
 def refusal(check: Callable[[], object]) -> str | None:
@@ -30,6 +39,7 @@ def ask_pytorch(pytorch: Callable[[], Any], operation: str, arguments: Sequence[
     with pytorch_operators():
         result = pytorch()
     tensors = tensors_in(arguments)
-    shapes = ["x".join(map(str, tensor.shape)) for tensor in tensors]
-    fall_back(" ".join([operation, str(tensors[0].dtype).removeprefix("torch."), *shapes]), reason)
+    if tensors[0].numel():  # an empty batch has nothing to compute, and so breaks no promise
+        shapes = ["x".join(map(str, tensor.shape)) for tensor in tensors]
+        fall_back(" ".join([operation, str(tensors[0].dtype).removeprefix("torch."), *shapes]), reason)
     return result

@@ -22,10 +22,10 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _ACTIVATIONS: dict[Any, Callable[[Any], str]] = {
     nn.ReLU: lambda _: "relu",
-    nn.ReLU6: lambda _: "relu,upper:6",
+    nn.ReLU6: lambda module: f"relu,lower:{module.min_val},upper:{module.max_val}",
     nn.LeakyReLU: lambda module: f"relu,slope:{module.negative_slope}",
     nn.ELU: lambda module: f"elu,alpha:{module.alpha}",
-    nn.GELU: lambda module: "gelu" if module.approximate == "none" else "gelu_tanh",
+    nn.GELU: lambda module: "gelu" if module.approximate == "none" else f"gelu_{module.approximate}",
     nn.SiLU: lambda _: "silu",
     nn.Sigmoid: lambda _: "sigmoid",
     nn.Tanh: lambda _: "tanh",
@@ -60,7 +60,7 @@ def _fused(layers: Sequence[Any], x: Any) -> tuple[Tensor | None, int]:
         return None, 0
     # A fused convolution that is differentiated would compute some activations' inputs twice.
     is_inference = not is_differentiated(x, *(each for layer in layers for each in layer.parameters()))
-    if is_inference and second is _BATCH_NORMS[x.dim() - 3] and _is_frozen(layers[1]):
+    if is_inference and second is _BATCH_NORMS[x.dim() - 3] and _can_fold(layers[1], layers[0]):
         activation = _ACTIVATIONS[third](layers[2]) if third in _ACTIVATIONS else None
         return _convolve(layers[: 3 if activation else 2], x, activation, *_folded(layers[0].bias, layers[1]))
     if second in _ACTIVATIONS and is_inference:
@@ -74,8 +74,8 @@ def _plain_class(layer: Any) -> Any:
     return None if is_hooked or "forward" in vars(layer) else vars(type(layer)).get("original", type(layer))
 
 
-def _is_frozen(layer: Any) -> bool:
-    return not layer.training and layer.running_var is not None
+def _can_fold(norm: Any, convolution: Any) -> bool:
+    return not norm.training and norm.running_var is not None and norm.running_var.shape == convolution.weight.shape[:1]
 
 
 def _folded(bias: Tensor | None, layer: Any) -> tuple[Tensor, Tensor]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, DispatchKeySet
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.dropin.declining import tensors_in
+from tridnn.dropin.declining import pytorchs_kernel, tensors_in
 from tridnn.planner.layers import label
 from tridnn.planner.operators import untraced
 from tridnn.planner.routing import this_thread
@@ -34,7 +32,8 @@ _HOST_BOUND = "the tensor is so small that host time decides, and PyTorch's own 
 _RANKS = ("1d", "2d", "3d")
 NORMS = (nn.GroupNorm, *(getattr(nn, name + rank) for name in ("BatchNorm", "InstanceNorm") for rank in _RANKS))
 _POOLS = tuple(getattr(nn, name + rank) for name in ("MaxPool", "AvgPool", "AdaptiveAvgPool") for rank in _RANKS)
-MODULES = (*NORMS, *_POOLS, nn.Softmax, nn.LogSoftmax)
+_LAZY_NORMS = tuple(getattr(nn, f"Lazy{kind.__name__}") for kind in NORMS if kind is not nn.GroupNorm)
+MODULES = (*NORMS, *_LAZY_NORMS, *_POOLS, nn.Softmax, nn.Softmax2d, nn.LogSoftmax)
 
 
 def _ours(source: Any, *names: str) -> dict[Function, Function]:
@@ -85,25 +84,27 @@ def _too_few_rows(x: Tensor, dim: int, *_: Any) -> str | None:
 
 
 def shortcuts() -> list[tuple[str, Function, str]]:
-    """Overrides that come before PyTorch casts or transposes the input of a group norm, each with its key."""
-    keys = ("AutocastCUDA", "AutogradCUDA", "CUDA", "AutogradCPU", "CPU")
-    return [("group_norm", _group_norm(key), key) for key in keys]
+    """Overrides, each with its key, that come before PyTorch casts, transposes or reshapes the input of a norm."""
+    keys = ("AutogradCUDA", "CUDA", "AutogradCPU", "CPU")
+    return [
+        *(_shortcut("group_norm", key, norm.would_convert, norm.whole_group_norm) for key in ("AutocastCUDA", *keys)),
+        *(_shortcut("instance_norm", key, norm.must_keep_samples_apart, norm.whole_instance_norm) for key in keys),
+    ]
 
 
-def _group_norm(key: str) -> Function:
-    original = torch.library.get_kernel("aten::group_norm", key)
-    pytorch = functools.partial(original.call_boxed, DispatchKeySet(getattr(DispatchKey, key)))
+def _shortcut(operator: str, key: str, applies: Function, serve: Function) -> tuple[str, Function, str]:
+    pytorch = pytorchs_kernel(operator, key)
 
     @untraced
     def override(*arguments: Any) -> Any:
-        if not this_thread.wants_pytorch and norm.would_convert(*arguments):
+        if not this_thread.wants_pytorch and applies(*arguments):
             try:
-                return norm.whole_group_norm(*arguments)
+                return serve(*arguments)
             except InvalidArgumentError:
-                pass  # PyTorch rejects the call, or else the error comes again from `native_group_norm`
+                pass  # PyTorch rejects the call, or else the error comes again from the operator beneath
         return pytorch(*arguments)
 
-    return override
+    return operator, override, key
 
 
 def _names(as_call: Function) -> Function:

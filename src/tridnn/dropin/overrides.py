@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet, _is_tracing
+from torch._C import _is_tracing
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.options import current_options
-from tridnn.dropin.declining import ask_pytorch, refusal, tensors_in
+from tridnn.dropin.declining import ask_pytorch, pytorchs_kernel, refusal, tensors_in
 from tridnn.dropin.layers import shortcuts
 from tridnn.dropin.routes import ROUTES, Route
 from tridnn.planner.ledger import count_fallback
@@ -85,8 +84,7 @@ def _register() -> torch.library.Library:
 
 
 def _override(route: Route, key: str) -> Callable[..., Any]:
-    original = torch.library.get_kernel(f"aten::{route.operator}", key)
-    pytorch = functools.partial(original.call_boxed, DispatchKeySet(getattr(DispatchKey, key)))
+    pytorch = pytorchs_kernel(route.operator, key)
     serve, on_gpu = route.serve, key.endswith("CUDA")
     slower = route.slower if on_gpu else None
 

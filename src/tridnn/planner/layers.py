@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -77,13 +77,14 @@ class Layer(ABC):
             derivatives=_Forward,
             batched=_entry_by_entry,
         )
+        results = ", ".join(["Tensor"] * self.arity)  # not a list, which PyTorch cannot batch for a Jacobian
         self._backward_operator = torch.library.custom_op(
             f"tridnn::{self.name}_gradient",
-            functools.partial(self._wanted_only, self.backward),
+            functools.partial(self._as_tensors, self.backward),
             mutates_args=(),
-            schema=f"({_tensor_schema(1 + self.kept_count)}, {self.settings_schema}, bool[] wanted) -> Tensor[]",
+            schema=f"({_tensor_schema(1 + self.kept_count)}, {self.settings_schema}, bool[] wanted) -> ({results})",
         )
-        empty = functools.partial(self._wanted_only, lambda settings, _, *rest: self.empty_gradients(settings, *rest))
+        empty = functools.partial(self._as_tensors, lambda settings, _, *rest: self.empty_gradients(settings, *rest))
         self._backward_operator.register_fake(empty)
 
     def __call__(self, settings: Any, *inputs: Any) -> Sequence[Tensor]:
@@ -110,15 +111,18 @@ class Layer(ABC):
             return self.differentiable_backward(settings, wanted, *tensors)
         if is_direct(*tensors):
             return self.backward(settings, wanted, *tensors)
-        return _spread(self._backward_operator(*tensors, *settings, wanted), wanted)
+        found = self._backward_operator(*tensors, *settings, wanted)
+        return _spread(itertools.compress(found if self.arity > 1 else [found], wanted), wanted)
 
     def _settings(self, fields: Sequence[Any]) -> Any:
         return self.settings_type._make(tuple(each) if isinstance(each, list) else each for each in fields)
 
-    def _wanted_only(self, backward: Callable[..., Gradients], *arguments: Any) -> list[Any]:
+    def _as_tensors(self, backward: Callable[..., Gradients], *arguments: Any) -> Any:
+        """The backward operator's results, in which an empty tensor stands for a gradient that is not wanted."""
         *given, wanted = arguments
         found = backward(self._settings(given[1 + self.kept_count :]), wanted, *given[: 1 + self.kept_count])
-        return list(itertools.compress(found, wanted))
+        tensors = [each if is_wanted else given[0].new_empty(0) for each, is_wanted in zip(found, wanted, strict=True)]
+        return tuple(tensors) if self.arity > 1 else tensors[0]
 
 
 def runs_eagerly(x: Tensor, *others: Operand) -> bool:
@@ -160,7 +164,7 @@ def _tensor_schema(count: int) -> str:
     return ", ".join(f"Tensor? tensor{place}" for place in range(count))
 
 
-def _spread(found: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+def _spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
     remaining = iter(found)
     return [next(remaining) if is_wanted else None for is_wanted in wanted]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.options import current_options
 from tridnn.planner.layers import Operand, is_channels_last, runs_eagerly
 from tridnn.primitives.norm import functions, ops
 from tridnn.primitives.norm.problem import Normalization
@@ -33,7 +34,7 @@ def batch_norm_call(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> tu
 
 def batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
     y, *saved = ops.forward(*batch_norm_call(*arguments))
-    return y, *(saved or (y.new_empty(0, dtype=arguments[3].dtype) for _ in ("mean", "invstd")))
+    return y, *(saved or [y.new_empty(0, dtype=arguments[3].dtype)] * 2)
 
 
 def cudnn_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
@@ -42,7 +43,7 @@ def cudnn_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
 
 def batch_norm_backward_call(dy: Tensor, x: Tensor, weight: Operand, *rest: Any) -> tuple[Any, ...]:
     running_mean, running_var, mean, invstd, training, eps, wanted = rest
-    layer = Normalization("batch" if training else "running", 1, eps, 0.1, "identity", wanted[1] or wanted[2])
+    layer = Normalization("batch" if training else "running", 1, eps, parameter_gradients=wanted[1] or wanted[2])
     if training:
         return layer, x, weight, None, None, None, None, dy, mean, invstd
     return layer, x, weight, None, None, running_mean, running_var, dy, None, None
@@ -67,9 +68,12 @@ def group_norm_call(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> tu
 
 def group_norm(*arguments: Any) -> tuple[Tensor, ...]:
     """PyTorch keeps the statistics in the dtype of the parameters, and its derivatives count on that."""
-    y, *saved = ops.forward(*group_norm_call(*arguments))
-    dtype = next(each.dtype for each in (*arguments[1:3], y) if each is not None)
-    return y, *(each.view(len(y), -1).to(dtype) for each in saved)
+    x, weight, bias, samples, *_ = arguments
+    y, mean, invstd = ops.forward(*group_norm_call(*arguments))
+    dtype = (weight if weight is not None else bias if bias is not None else x).dtype
+    if dtype != mean.dtype:
+        mean, invstd = mean.to(dtype), invstd.to(dtype)
+    return y, mean.view(samples, -1), invstd.view(samples, -1)
 
 
 def group_norm_backward_call(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -84,16 +88,28 @@ def group_norm_backward(*arguments: Any) -> tuple[Operand, ...]:
 
 def would_convert(x: Tensor, groups: int, weight: Operand = None, bias: Operand = None, *_: Any) -> bool:
     """Whether PyTorch's `group_norm` would copy a tensor that we can read as it is, or round the statistics."""
-    if not (x.dim() > 2 and runs_eagerly(x, weight, bias) and x.is_floating_point()):
+    if not (x.dim() > 2 and runs_eagerly(x) and x.is_floating_point()):
+        return False
+    if x.itemsize != 2 and (x.dim() == 3 or x.is_contiguous() or not is_channels_last(x)):
         return False
     widens = x.is_cuda and torch.is_autocast_enabled("cuda")
     allowed = (torch.float32, x.dtype) if widens and x.itemsize == 2 else (x.dtype,)
-    fits = all(each is None or each.dtype in allowed for each in (weight, bias))
-    return fits and (x.itemsize == 2 or (x.dim() > 3 and not x.is_contiguous() and is_channels_last(x)))
+    return (weight is None or weight.dtype in allowed) and (bias is None or bias.dtype in allowed)
 
 
 def whole_group_norm(x: Tensor, groups: int, weight: Operand = None, bias: Operand = None, *rest: Any) -> Tensor:
     return functions.group_norm(x if x.dim() > 3 else x.contiguous(), groups, weight, bias, *rest[:1])
+
+
+def must_keep_samples_apart(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> bool:
+    """PyTorch's `instance_norm` makes the samples channels of a batch norm, whose sums depend on their number."""
+    return current_options().batch_invariant and runs_eagerly(x, weight, bias, *rest[:2])
+
+
+def whole_instance_norm(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> Tensor:
+    mean, variance, use_input_stats, momentum, eps, _ = rest
+    _check_dtypes(x, weight, bias, mean, variance)
+    return functions.instance_norm(x.contiguous(), mean, variance, weight, bias, use_input_stats, momentum, eps)
 
 
 def _wanted(found: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Operand, ...]:

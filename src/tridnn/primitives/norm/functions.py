@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.numbers import as_integer, as_real
 from tridnn.planner.layers import Operand, runs_as_operator, runs_eagerly
 from tridnn.primitives.norm.ops import normalize
-from tridnn.primitives.norm.problem import Normalization
+from tridnn.primitives.norm.problem import USUAL_MOMENTUM, Normalization
 
 
 def batch_norm(
@@ -34,11 +35,11 @@ def batch_norm(
             each is not None and each.requires_grad for each in (running_mean, running_var)
         ):
             raise InvalidArgumentError("running_mean and running_var have no gradients, and must not require them")
-        layer = Normalization("running", 1, eps, 0.1, activation or "identity")
+        layer = Normalization("running", 1, as_real("eps", eps), activation=activation or "identity")
         return normalize(layer, input, weight, bias, residual, running_mean, running_var)[0]
     if 0 < input.numel() == input.shape[1]:
         raise InvalidArgumentError(f"training needs more than one value per channel, and got {tuple(input.shape)}")
-    layer = Normalization("batch", 1, eps, momentum, activation or "identity")
+    layer = Normalization("batch", 1, as_real("eps", eps), as_real("momentum", momentum), activation or "identity")
     return _tracked(layer, input, weight, bias, residual, running_mean, running_var)
 
 
@@ -54,10 +55,9 @@ def group_norm(
 ) -> Tensor:
     """Normalises each group of a sample's channels. Under autocast the result is fp32, as PyTorch's is."""
     _check(input, activation, 2)
-    if not isinstance(num_groups, int):
-        raise InvalidArgumentError(f"num_groups must be an integer, not {num_groups!r}")
+    groups, eps = as_integer("num_groups", num_groups), as_real("eps", eps)
     widens = input.is_cuda and input.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled("cuda")
-    layer = Normalization("group", num_groups, eps, 0.1, activation or "identity", True, widens)
+    layer = Normalization("group", groups, eps, USUAL_MOMENTUM, activation or "identity", True, widens)
     return normalize(layer, input, weight, bias, residual, None, None)[0]
 
 
@@ -86,7 +86,9 @@ def instance_norm(
     running = [each for each in (running_mean, running_var) if each is not None]
     if len(running) == 1 or any(each.shape != (channels,) for each in running):
         raise InvalidArgumentError(f"running_mean and running_var come together, each with shape ({channels},)")
-    layer = Normalization("group", channels, eps, momentum, activation or "identity")
+    layer = Normalization(
+        "group", channels, as_real("eps", eps), as_real("momentum", momentum), activation or "identity"
+    )
     if not running or not input.numel():
         return normalize(layer, input, weight, bias, residual, None, None)[0]
     of_each_sample = [each.detach().repeat(samples) for each in running]

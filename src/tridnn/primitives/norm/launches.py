@@ -11,7 +11,7 @@ import torch
 
 from tridnn.core.integers import cdiv
 from tridnn.core.limits import chunked
-from tridnn.core.schedule import Constant, Integer, Launch, View
+from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.primitives.norm.backward import Flow
@@ -166,6 +166,19 @@ class Launches:
     def _add(self, kernel: Any, programs: int, arguments: dict[str, Any], warps: int) -> None:
         launch = Launch(kernel, (programs,), arguments, warps, early_start=can_start_early(self.target))
         self.launches += chunked(launch, self.target, self._wide)
+
+
+def with_momentum(schedule: Schedule, momentum: float) -> Schedule:
+    """The schedule of the same problem with another momentum, which is only an argument."""
+
+    def changed(launch: Launch) -> Launch:
+        if (running := launch.arguments.get("running")) is None:
+            return launch
+        return replace(
+            launch, arguments={**launch.arguments, "running": running._replace(momentum=_two_terms(momentum))}
+        )
+
+    return replace(schedule, launches=[*map(changed, schedule.launches)])
 
 
 def as_one_block(sums: View) -> View:

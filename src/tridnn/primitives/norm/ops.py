@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tridnn.core.epilogue import Activation
+from tridnn.core.options import current_options
+from tridnn.core.schedule import Schedule
 from tridnn.core.tensors import TensorSpec, accumulator_dtype
 from tridnn.planner.calls import call, plan_for
 from tridnn.planner.layers import Gradients, Layer, Operand, empty_result, is_channels_last
 from tridnn.planner.ledger import count_served
-from tridnn.primitives.norm.problem import OPERANDS, Normalization, NormProblem
+from tridnn.planner.watching import new_plan
+from tridnn.primitives.norm.problem import OPERANDS, USUAL_MOMENTUM, Normalization, NormProblem
+from tridnn.runtime.plan import Plan
 
 
 def forward(layer: Normalization, *inputs: Any) -> Sequence[Tensor]:
@@ -23,11 +29,25 @@ def forward(layer: Normalization, *inputs: Any) -> Sequence[Tensor]:
     """
     if inputs[4] is None or layer.statistics == "running":
         return call(describe, layer, *inputs)
-    plan = plan_for(describe, layer, *inputs)
+    # `momentum=None` changes the momentum at every step, so the planner and the report know a layer by the usual one.
+    if layer.momentum == USUAL_MOMENTUM:
+        plan = usual = plan_for(describe, layer, *inputs)
+    else:
+        usual = plan_for(describe, layer._replace(momentum=USUAL_MOMENTUM), *inputs)
+        plan = _with_momentum(usual, layer.momentum)
     outputs = plan.new_outputs()[:3]
     plan.execute([each for each in inputs if each is not None], [*outputs, *inputs[4:]])
-    count_served(plan)
+    count_served(usual)
     return outputs
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_momentum(usual: Plan, momentum: float) -> Plan:
+    from tridnn.primitives.norm.launches import with_momentum  # it needs Triton
+
+    problem, schedule = cast(NormProblem, usual.problem), cast(Schedule, usual.candidate.schedule)
+    candidate = replace(usual.candidate, schedule=with_momentum(schedule, momentum))
+    return new_plan(problem.with_momentum(momentum), candidate, usual.device, current_options())
 
 
 def backward(layer: Normalization, *operands: Operand) -> Sequence[Tensor]:
@@ -39,7 +59,8 @@ def describe(layer: Normalization, x: Tensor, *others: Operand) -> NormProblem:
     given = {name: TensorSpec.of(each) for name, each in zip(OPERANDS, (x, *others), strict=False) if each is not None}
     direction = "backward" if "dy" in given else "forward"
     dtype = x.dtype if "dy" in given else _output_dtype(layer, x)
-    return NormProblem.of(direction, layer, given, TensorSpec.dense(x.shape, dtype, is_channels_last(x)))
+    problem = NormProblem.of(direction, layer, given, TensorSpec.dense(x.shape, dtype, is_channels_last(x)))
+    return problem if layer.momentum == USUAL_MOMENTUM else problem.with_momentum(USUAL_MOMENTUM)
 
 
 def _output_dtype(layer: Normalization, x: Tensor) -> torch.dtype:
@@ -65,7 +86,7 @@ class _Norm(Layer):
 
     def backward(self, settings: Normalization, wanted: Sequence[bool], dy: Tensor, *kept: Any) -> Gradients:
         of_parameters = wanted[1] or wanted[2]
-        layer = settings._replace(momentum=0.1, parameter_gradients=of_parameters)
+        layer = settings._replace(momentum=USUAL_MOMENTUM, parameter_gradients=of_parameters)
         dx, *rest = backward(layer, *kept[:6], dy, *kept[6:])
         found = (dx, *(rest[:2] if of_parameters else (None, None)), rest[-1] if wanted[3] else None, None, None)
         return [each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]

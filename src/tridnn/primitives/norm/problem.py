@@ -22,6 +22,7 @@ from tridnn.primitives.norm import driver, reference
 
 # Every operand that may be given, in the order that a Plan takes them. The last three belong to the backward pass.
 OPERANDS = ("x", "weight", "bias", "residual", "running_mean", "running_var", "dy", "mean", "invstd")
+USUAL_MOMENTUM = 0.1
 _INVARIANT_BATCH = 32  # the batch whose summation order every other follows under `batch_invariant`
 _SAMPLES = (
     "bf16 batch x=3x24x5x7:last weight=24:fp32 bias=24:fp32 activation=relu",
@@ -39,7 +40,7 @@ class Normalization(NamedTuple):
     statistics: str
     groups: int = 1
     eps: float = 1e-5
-    momentum: float = 0.1
+    momentum: float = USUAL_MOMENTUM
     activation: str = "identity"
     parameter_gradients: bool = True
     fp32_output: bool = False  # from a 16-bit input, as autocast has it
@@ -67,8 +68,10 @@ class NormProblem(Problem):
             raise InvalidArgumentError(f"the input must have samples, channels and elements, and has shape {shape}")
         if layer.groups < 1 or shape[1] % layer.groups:
             raise InvalidArgumentError(f"{layer.groups} groups do not divide {shape[1]} channels")
-        if not (0 <= layer.eps < math.inf and math.isfinite(layer.momentum)):
-            raise InvalidArgumentError(f"eps {layer.eps} and momentum {layer.momentum} must be finite, eps at least 0")
+        if not 0 <= layer.eps < math.inf:
+            raise InvalidArgumentError(f"eps must be finite and at least 0, not {layer.eps}")
+        if not math.isfinite(layer.momentum):
+            raise InvalidArgumentError(f"momentum must be finite, not {layer.momentum}")
         Activation.parse(layer.activation)
         running = {"running_mean", "running_var"} & self.inputs.keys()
         saved = {"mean", "invstd"} & self.inputs.keys()
@@ -112,6 +115,9 @@ class NormProblem(Problem):
         tensors = {"x": x} | {name: named.pop(name, None) for name in OPERANDS[1:]}
         specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items() if tensor is not None}
         return NormProblem.of(direction, Normalization(statistics, **named), specs)
+
+    def with_momentum(self, momentum: float) -> NormProblem:
+        return replace(self, layer=self.layer._replace(momentum=momentum))
 
     @property
     def x(self) -> TensorSpec:

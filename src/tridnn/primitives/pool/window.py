@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.numbers import as_integer
 
 Sizes = int | Sequence[int]
 
@@ -40,10 +41,12 @@ class Window(NamedTuple):
         if not 1 <= rank <= 3:
             raise InvalidArgumentError(f"pooling has 1 to 3 spatial dimensions, not {rank}")
         size = _per_axis("output_size" if mode == "adaptive" else "kernel_size", size, rank, 1)
-        stride = size if stride is None or stride in ((), []) else _per_axis("stride", stride, rank, 1)
+        has_no_stride = stride is None or (isinstance(stride, Sequence) and not stride)
+        stride = size if has_no_stride else _per_axis("stride", stride, rank, 1)
         padding, dilation = _per_axis("padding", padding, rank, 0), _per_axis("dilation", dilation, rank, 1)
         if any(2 * pad > taps for pad, taps in zip(padding, size, strict=True)):
             raise InvalidArgumentError(f"padding {padding} must be at most half of kernel_size {size}")
+        divisor = None if divisor is None else as_integer("divisor_override", divisor)
         if divisor == 0:
             raise InvalidArgumentError("divisor_override must not be zero")
         if mode != "max" and max(dilation) > 1:
@@ -57,13 +60,14 @@ class Window(NamedTuple):
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if len(shape) != len(self.size) + 2 or 0 in shape:
             raise InvalidArgumentError(
-                f"the input must have samples, channels and {len(self.size)} more dimensions, none empty: not {shape}"
+                f"the input must have samples, channels and {len(self.size)} more dimensions, none empty: "
+                f"not {tuple(shape)}"
             )
         if self.mode == "adaptive":
             return (*shape[:2], *self.size)
         image = tuple(map(self._windows, shape[2:], self.extents, self.stride, self.padding))
         if min(image) < 1:
-            raise InvalidArgumentError(f"a window of {self.extents} does not fit the padded input {shape[2:]}")
+            raise InvalidArgumentError(f"a window of {self.extents} does not fit the padded input {tuple(shape[2:])}")
         return (*shape[:2], *image)
 
     def _windows(self, size: int, extent: int, stride: int, padding: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.numbers import as_integer
 from tridnn.core.tensors import DTYPE_NAMES
 from tridnn.primitives.softmax.ops import Softmax, rows
 
@@ -27,8 +27,7 @@ def _softmax(x: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -
         return _softmax(x.unsqueeze(0), dim, dtype, log).squeeze(0)
     if dim is None:
         dim = 0 if x.dim() in (1, 3) else 1  # as PyTorch has always guessed
-    if not isinstance(dim, int):
-        raise InvalidArgumentError(f"dim must be an integer, not {dim!r}")
+    dim = as_integer("dim", dim)
     if dtype is None:
         is_half = x.dtype in (torch.float16, torch.bfloat16)
         dtype = torch.float32 if is_half and x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
