@@ -55,6 +55,12 @@ def test_what_a_driver_line_means(line, expected):
     assert read(line).counts == read(*line.split()).counts == {Problem.parse(f"conv forward {expected}"): 1}
 
 
+def test_a_fused_line_with_no_convolution_is_a_normalisation():
+    operands = "x=2x4x9x8 weight=4:fp32 bias=4:fp32 running_mean=4:fp32 running_var=4:fp32"
+    expected = Problem.parse(f"norm forward fp16 running {operands} activation=sigmoid")
+    assert read(f"CBAInferfp16 {LAYER} -F 2 -m 1").counts == {expected: 1}
+
+
 @pytest.mark.parametrize(
     ("prefix", "flags", "directions"),
     [
@@ -85,7 +91,6 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
         ("conv -H 2", "the filter spans 3"),
         ("conv -I CHWN", "--in_layout must be one of"),
         ("conv -n 999999999", "past the limit"),
-        ("CBAInfer -J 2", "no CBAInfer line without a convolution"),
         ("CBAInfer -m 6", "'power' is no activation"),
         ("conv forward bf16 x=1x1x4", "needs x and w"),
         ("conv forward int8 x=1x1x4 w=1x1x1", "one of fp16"),

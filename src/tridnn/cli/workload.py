@@ -105,8 +105,10 @@ def _problems_in(line: str) -> Sequence[Problem] | str:
         if ours := _TEXT_FORM.search(line):
             return _within_limit([Problem.parse(ours[1])])
         if command := DriverCommand.find(line):
-            kind = next((kind for kind in Problem.kinds().values() if command.base in kind.driver_commands), Problem)
-            return _within_limit(kind.from_driver(command))
+            kinds = [kind for kind in Problem.kinds().values() if command.base in kind.driver_commands]
+            if not kinds:
+                return f"tridnn has no {command.base} primitive"
+            return _within_limit([problem for kind in kinds for problem in kind.from_driver(command)])
         return ()
     except (InvalidArgumentError, ValueError) as error:  # Python refuses a number of thousands of digits
         return str(error)

@@ -47,7 +47,7 @@ _FUSIONS = {"0": "CBNA", "1": "CNA", "2": "NA", "3": "CN", "4": "CBA", "5": "CA"
 
 
 def read(command: DriverCommand) -> list[dict[str, Any]]:
-    return _read_conv(command) if command.base == "conv" else [_read_fused(command)]
+    return _read_conv(command) if command.base == "conv" else _read_fused(command)
 
 
 def _read_conv(command: DriverCommand) -> list[dict[str, Any]]:
@@ -65,12 +65,23 @@ def _read_conv(command: DriverCommand) -> list[dict[str, Any]]:
     return list(problems.values())
 
 
-def _read_fused(command: DriverCommand) -> dict[str, Any]:
+def read_unconvolved(command: DriverCommand) -> tuple[TensorSpec, Activation] | None:
+    """The input and the activation of a `CBAInfer` command that has no convolution, and so is a normalisation."""
+    flags = command.flags(_FUSED, _STEERING)
+    if "C" in flags.choice("fusion_mode", _FUSIONS):
+        return None
+    shape = [*map(flags.integer, ("batchsize", "in_channels", "in_h", "in_w"))]
+    return TensorSpec.dense(shape, command.dtype, flags.is_channels_last("in_layout")), activation_of(
+        flags, "activMode"
+    )
+
+
+def _read_fused(command: DriverCommand) -> list[dict[str, Any]]:
     """At inference, a batch norm folds into a scale and the bias."""
     dtype, flags = command.dtype, command.flags(_FUSED, _STEERING)
     stages = flags.choice("fusion_mode", _FUSIONS)
     if "C" not in stages:
-        raise InvalidArgumentError("tridnn reads no CBAInfer line without a convolution: write it as a `norm` problem")
+        return []
     layer = _layer(flags, dtype, transposed=False)
     per_channel = TensorSpec.dense(layer["y"].shape[1:2], dtype)
     epilogue = Epilogue(
@@ -78,7 +89,7 @@ def _read_fused(command: DriverCommand) -> dict[str, Any]:
         bias=per_channel if "B" in stages or "N" in stages else None,
         activation=activation_of(flags, "activMode") if "A" in stages else Activation(),
     )
-    return layer | {"direction": "forward", "epilogue": epilogue}
+    return [layer | {"direction": "forward", "epilogue": epilogue}]
 
 
 def _layer(flags: Flags, dtype: torch.dtype, transposed: bool) -> dict[str, Any]:

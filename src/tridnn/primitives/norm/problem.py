@@ -51,7 +51,7 @@ class NormProblem(Problem):
     """`result` describes y, or backward dx. Each tensor has a dtype of its own, and sums are in fp32 or fp64."""
 
     primitive: ClassVar[str] = "norm"
-    driver_commands: ClassVar[tuple[str, ...]] = ("bnorm",)
+    driver_commands: ClassVar[tuple[str, ...]] = ("bnorm", "CBAInfer")
 
     direction: str
     layer: Normalization
@@ -208,7 +208,7 @@ class NormProblem(Problem):
 
     @classmethod
     def from_driver(cls, command: DriverCommand) -> Sequence[NormProblem]:
-        return [cls.of(direction, Normalization(kind), given) for direction, kind, given in driver.read(command)]
+        return [cls.of(direction, Normalization(**layer), given) for direction, layer, given in driver.read(command)]
 
     def __str__(self) -> str:
         usual = NormProblem.of(self.direction, self.layer, self._required)
