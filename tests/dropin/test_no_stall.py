@@ -29,8 +29,8 @@ print(sorted(heavy), torch.cuda.is_initialized())
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"
 
 
-def meta(shape, channels_last):
-    tensor = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+def meta(shape, dtype, channels_last):
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
 
 
@@ -38,19 +38,25 @@ def meta(shape, channels_last):
 SWEEPS = {
     "lengths": ((256, 256, 3), {"padding": 1}, lambda step: (8, 256, 50 + 7 * step)),
     "depthwise lengths": ((256, 1, 31), {"padding": 15, "groups": 256}, lambda step: (8, 256, 50 + 7 * step)),
+    "strided lengths": ((512, 512, 3), {"padding": 1, "stride": 2}, lambda step: (2, 512, 93 + 7 * step)),
+    "thin lengths": ((1, 32, 7), {"padding": 3}, lambda step: (1, 32, 930 + 70 * step)),
     "batch sizes": ((256, 256, 3, 3), {"padding": 1}, lambda step: (step, 256, 14, 14)),
     "strided batch sizes": ((64, 3, 7, 7), {"padding": 3, "stride": 2}, lambda step: (step, 3, 224, 224)),
 }
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
-@pytest.mark.parametrize("channels_last", [False, True], ids=["channels-first", "channels-last"])
+@pytest.mark.parametrize(
+    ("dtype", "channels_last"),
+    [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)],
+    ids=["channels-first", "channels-last", "tf32"],
+)
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_200_shapes_need_few_kernels(sweep, channels_last, direction):
+def test_200_shapes_need_few_kernels(sweep, dtype, channels_last, direction):
     weight, settings, shape_at = SWEEPS[sweep]
-    w, kernels = meta(weight, channels_last and len(weight) > 3), set()
+    w, kernels = meta(weight, dtype, channels_last and len(weight) > 3), set()
     for step in range(1, 201):
-        problem = tridnn.ConvProblem.from_tensors(meta(shape_at(step), channels_last), w, direction, **settings)
+        problem = tridnn.ConvProblem.from_tensors(meta(shape_at(step), dtype, channels_last), w, direction, **settings)
         kernels.update(map(Signature.of, choose(problem, Target.named("sm_90"), Options()).schedule.launches))
     assert len(kernels) <= MOST_KERNELS, sorted(signature.kernel.__name__ for signature in kernels)
 

@@ -90,8 +90,8 @@ class Problem(ABC):
 
     @classmethod
     def from_driver(cls, command: DriverCommand) -> Sequence[Self]:
-        """The problems that one of `driver_commands` runs."""
-        raise InvalidArgumentError(f"tridnn has no {command.base} primitive")
+        """The problems of this kind that one of `driver_commands` runs."""
+        return ()
 
     @classmethod
     def samples(cls) -> Sequence[Self]:

@@ -71,9 +71,8 @@ def read_unconvolved(command: DriverCommand) -> tuple[TensorSpec, Activation] | 
     if "C" in flags.choice("fusion_mode", _FUSIONS):
         return None
     shape = [*map(flags.integer, ("batchsize", "in_channels", "in_h", "in_w"))]
-    return TensorSpec.dense(shape, command.dtype, flags.is_channels_last("in_layout")), activation_of(
-        flags, "activMode"
-    )
+    x = TensorSpec.dense(shape, command.dtype, flags.is_channels_last("in_layout"))
+    return x, activation_of(flags, "activMode")
 
 
 def _read_fused(command: DriverCommand) -> list[dict[str, Any]]:
