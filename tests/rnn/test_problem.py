@@ -149,8 +149,29 @@ def test_a_team_launches_only_where_all_of_it_fits(hidden, batch, multiprocessor
         assert sum(each.grid[0] for each in launches) == members * 2 * -(-batch // config.sequences)
 
 
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])
+def test_deterministic_mode_serves_the_small_devices_of_an_architecture_alike(arch):
+    text, large = "rnn forward fp16 lstm steps=9 batch=4 input=8 hidden=512", Target.named(arch)
+    with tridnn.options(deterministic=True):
+        assert chosen(text, replace(large, multiprocessors=20)).schedule.order == chosen(text, large).schedule.order
+        with tridnn.options(solver="team"):
+            assert chosen(text, large).deterministic
+
+
+def test_a_billion_steps_take_no_longer_to_explain():
+    with tridnn.options(solver="stepwise"):
+        schedule = chosen("rnn inference fp16 gru steps=1000000000 batch=1 input=8 hidden=8").schedule
+    assert sum(each.repeats for each in schedule.launches if each.name == "forward_step") == 10**9
+    assert len(schedule.launches) < 1000
+
+
+def test_a_size_that_is_given_twice_is_refused():
+    with pytest.raises(tridnn.TridnnError, match="steps is given twice"):
+        RnnProblem.parse("rnn inference fp16 gru steps=1 batch=1 input=8 hidden=8 steps=2")
+
+
 def test_a_device_too_small_for_the_deterministic_team_is_told_what_to_do():
-    text, small = "rnn forward fp16 lstm steps=9 batch=4 input=8 hidden=512", Target("sm_86", 28, 99 * 1024)
+    text, small = "rnn forward fp16 lstm steps=9 batch=4 input=8 hidden=512", Target("sm_80", 28, 163 * 1024)
     with tridnn.options(deterministic=True):
         with pytest.raises(tridnn.TridnnError, match="28 multiprocessors: set the option solver='stepwise'"):
             chosen(text, small)
@@ -163,7 +184,7 @@ def test_every_target_serves_any_size(target):
     for dtype in ("fp16", "fp32"):
         candidate = chosen(f"rnn backward {dtype} lstm steps=70000 batch=3 input=5 hidden=9001", target)
         assert candidate.solver == "stepwise"
-        assert len(set(map(id, candidate.schedule.launches))) < 20
+        assert len(candidate.schedule.launches) < 20
 
 
 @pytest.mark.parametrize("hidden", [64, 300, 2000])

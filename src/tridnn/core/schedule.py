@@ -86,6 +86,7 @@ class Launch:
     stages: int = 1
     cooperative: bool = False  # every program is resident at once, or the launch fails
     early_start: bool = False  # may start while its predecessor ends: see tiles/overlap.py
+    repeats: int = 1  # one after another, as a recurrence takes its steps
 
     @property
     def name(self) -> str:
@@ -104,6 +105,10 @@ class Schedule:
     @property
     def deterministic(self) -> bool:
         return self.atomic_addends <= 2  # a + b is b + a
+
+    @property
+    def launch_count(self) -> int:
+        return sum(launch.repeats for launch in self.launches)
 
     def scratch_offsets(self) -> Iterator[tuple[View, int]]:
         """Each scratch buffer with its place in the workspace, in bytes."""

@@ -28,7 +28,7 @@ class ExplainedStep:
     @property
     def launches(self) -> int:
         schedule = None if self.refusal else self.candidates[0].schedule
-        return len(schedule.launches) if schedule else 0
+        return schedule.launch_count if schedule else 0
 
     def __str__(self) -> str:
         title = " + ".join(self.nodes) + (" (fused)" if self.fused else "") if self.nodes else "(a wider copy)"

@@ -80,10 +80,15 @@ def _model(problem: Problem, target: Target, solvers: Sequence[Solver], any_batc
     multiprocessors, records and the workspace limit.
     """
     canonical, nominal = problem.canonical(any_batch), target.nominal()
+    # A cooperative launch must fit at once, and the model must run on the small devices too, unless it is forced.
+    may_cooperate = len(solvers) == 1 or not target.comes_in_all_sizes
     for solver in canonical.ranked(solvers, nominal):
         if solver.refusal(canonical, nominal) is None:
             for config in solver.configs(canonical, nominal):
-                if (schedule := solver.schedule(canonical, nominal, config)).deterministic:
+                schedule = solver.schedule(canonical, nominal, config)
+                if schedule.deterministic and (
+                    may_cooperate or not any(each.cooperative for each in schedule.launches)
+                ):
                     return Candidate(solver.name, config, schedule)
     return None
 

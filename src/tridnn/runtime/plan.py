@@ -26,11 +26,10 @@ _compiled: set[tuple[Signature, Target]] = set()  # these need no threads, which
 
 
 def launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
-    distinct = {id(launch): launch for launch in launches}  # a recurrence lists one launch for every step
-    for launch in distinct.values():
+    for launch in launches:
         validate_launch(launch, target_of(device))
-    built = dict(zip(distinct, _build(list(distinct.values()), device), strict=True))
-    return [built[id(launch)] for launch in launches]
+    built = zip(launches, _build(launches, device), strict=True)
+    return [launcher for launch, launcher in built for _ in range(launch.repeats)]
 
 
 def _build(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:

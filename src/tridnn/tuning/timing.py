@@ -77,7 +77,7 @@ class _Track:
         if not self.is_gpu:
             return host_us(run) / calls
         assert plan.candidate.schedule is not None
-        torch.cuda._sleep(_HEAD_START_CYCLES * (2 + calls * len(plan.candidate.schedule.launches)))
+        torch.cuda._sleep(_HEAD_START_CYCLES * (2 + calls * plan.candidate.schedule.launch_count))
         self._evictor.zero_()
         return _event_us(run) / calls
 

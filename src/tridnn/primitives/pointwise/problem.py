@@ -16,6 +16,7 @@ from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem, Solver
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
 from tridnn.core.trials import Trial, real_values
+from tridnn.core.words import named_values
 from tridnn.primitives.pointwise import driver
 
 BINARY: Mapping[str, Callable[..., Tensor]] = {
@@ -162,7 +163,7 @@ class PointwiseProblem(Problem):
                 f"pointwise must be followed by a direction, one of {', '.join(DTYPES)}, and a function"
             )
         direction, type_name, function_text, *rest = words
-        function, given = _parsed(function_text), dict(word.partition("=")[::2] for word in rest)
+        function, given = _parsed(function_text), named_values(rest)
         names = operand_names(direction, function)
         if given.keys() - {"result"} != set(names):
             raise InvalidArgumentError(f"{direction} {function} takes {', '.join(names)} and optionally result")

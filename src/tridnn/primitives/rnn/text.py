@@ -12,6 +12,7 @@ import torch
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import DTYPES
+from tridnn.core.words import named_values
 from tridnn.primitives.rnn.network import Network
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def read(words: Sequence[str]) -> dict[str, Any]:
         raise InvalidArgumentError(f"rnn must be followed by a direction, one of {', '.join(_TYPES)}, and a cell")
     direction, type_name, cell, *rest = words
     sizes = {"layers": 1}
-    for name, _, value in (word.partition("=") for word in rest if word not in _FLAGS):
+    for name, value in named_values(word for word in rest if word not in _FLAGS).items():
         if name not in _SIZES:
             raise InvalidArgumentError(f"a recurrent problem has no setting {name!r}")
         if not value.isdecimal() or len(value) > 18:

@@ -8,7 +8,7 @@ sequence plans as quickly as a short one.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -189,4 +189,5 @@ class Stepwise(StackSolver):
             setup += elementwise.convert([job.h], [scratch["relay"]], target)
         grid = (_tiles(problem, config) * config.parts,)
         launch = Launch(kernel, grid, arguments, config.warps, config.stages, early_start=early_start)
-        return setup + chunked(launch, target) * repeats
+        step = chunked(launch, target)
+        return setup + ([replace(step[0], repeats=repeats)] if len(step) == 1 else step * repeats)
