@@ -82,8 +82,9 @@ def test_driver_lines(kind, line, expected):
 @pytest.mark.interpreter
 def test_torch_compile_with_dynamic_shapes():
     def model(of, x):
-        return of.softmax(of.avg_pool1d(of.leaky_relu(of.group_norm(x, 2), 0.2), 2), -1)
+        x = of.avg_pool1d(of.leaky_relu(of.group_norm(x, 2), 0.2), 2)
+        return of.softmax(of.max_pool1d(x, 2, padding=1, ceil_mode=True), -1)
 
     compiled = torch.compile(lambda x: model(tridnn, x), backend="aot_eager", fullgraph=True, dynamic=True)
-    for length in (6, 10):
+    for length in (6, 8, 10):
         assert_matches(compiled, lambda x: model(functional, x), torch.randn(3, 4, length))

@@ -73,7 +73,7 @@ class Window(NamedTuple):
     def _windows(self, size: int, extent: int, stride: int, padding: int) -> int:
         last = (size + 2 * padding - extent + (stride - 1) * self.ceil_mode) // stride
         starts_past_input = self.ceil_mode and last * stride >= size + padding
-        return last + 1 - starts_past_input
+        return last if starts_past_input else last + 1  # PyTorch 2.11 cannot subtract a bool from a symbolic size
 
 
 def _per_axis(name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
