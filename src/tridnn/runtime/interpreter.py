@@ -6,6 +6,7 @@ run-time loop bound under NumPy 2.4. Mending that takes Triton's private names, 
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import threading
@@ -25,6 +26,7 @@ from tridnn.runtime.signature import Leaf, map_leaves, parameters, type_name
 _Builder, _Handle = stock.InterpreterBuilder, stock.TensorHandle
 _FUNCTION_TYPES = (JITFunction, stock.InterpretedFunction)
 _LOCK = threading.Lock()  # interpreting rewires triton.language for the whole process
+_blanks: dict[tuple[str, tuple[int, ...]], Any] = {}  # a tensor with no values, by dtype and shape
 
 
 def _widened(handle: Any) -> Any:
@@ -84,6 +86,21 @@ def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
     }
 
 
+def _stretched(value: Any, shape: tuple[int, ...]) -> Any:
+    if (key := (value.dtype.name, shape)) not in _blanks:
+        _blanks[key] = tl.tensor(None, tl.block_type(value.dtype, list(shape)))
+    result = copy.copy(_blanks[key])
+    result.handle = _Handle(np.full(shape, value.handle.data), value.handle.dtype.scalar)
+    return result
+
+
+def _broadcast(semantic: Any, *pair: Any) -> Any:
+    """The stock one makes the same types again and again, which takes a third of a kernel's time."""
+    shapes = [each.handle.data.shape if each.type.is_block() else () for each in pair]
+    both = shapes[0] if shapes[0] == shapes[1] else np.broadcast_shapes(*shapes)
+    return [each if shape == both else _stretched(each, both) for each, shape in zip(pair, shapes, strict=True)]
+
+
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return stock.InterpretedFunction(function).rewrite()
@@ -109,6 +126,7 @@ def _mended_language() -> Iterator[None]:
         for name, mend in _bfloat16_mends().items():
             scope.set_attr(_Builder, name, mend)
         scope.set_attr(stock.ReduceOps, "sum", _sum)
+        scope.set_attr(stock.TritonSemantic, "broadcast_impl_value", _broadcast)
         # Its overflow checks are computed and then thrown away.
         scope.set_attr(stock.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
         with np.errstate(all="ignore"):
