@@ -1,5 +1,7 @@
 """Every solver on every case: inside redzones, on poisoned memory, exactly on integers and closely on real data."""
 
+import math
+
 import pytest
 import torch
 
@@ -40,7 +42,8 @@ def check(problem, candidates, device, repeats=None):
 def test_portable_solvers_in_the_interpreter(layer, direction):
     problem = problem_of(layer, direction)
     candidates = some_of_each_solver(runnable(problem, "interpreter"), 0)
-    if problem.geometry.groups > 3:  # an implicit GEMM takes a program per group, and the interpreter a second for each
+    # The interpreter takes seconds over the many programs of narrow groups and of large images.
+    if problem.geometry.groups > 3 or math.prod(problem.x.shape[2:]) > 1000:
         candidates = candidates[:1]
     check(problem, candidates, CPU, repeats=0)
 
