@@ -51,8 +51,9 @@ def list_records(shipped: bool, as_json: bool) -> None:
 def export(file: str, as_json: bool) -> None:
     """Write your records to FILE, or to standard output."""
     found = store.all_own()
+    text = records.encode(found, one_line=as_json)
     with click.open_file(file, "w", encoding="utf-8") as stream:
-        stream.write(records.encode(found, one_line=as_json))
+        stream.write(text)
     say(f"Exported {counted(len(found), 'record')}.", err=True)
 
 
