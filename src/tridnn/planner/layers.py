@@ -18,7 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from tridnn.core.options import changes_in_force, resumed
 from tridnn.core.problem import Problem
 from tridnn.planner.calls import call
-from tridnn.planner.operators import Derivatives, define, is_differentiated, is_direct, is_foreign, untraced
+from tridnn.planner.operators import Derivatives, define, entries, is_differentiated, is_direct, is_foreign, untraced
 from tridnn.planner.routing import fall_back, obstacle, pytorch_operators
 from tridnn.runtime.devices import interpreting
 
@@ -174,12 +174,8 @@ def _compute(layer: Layer, settings: Any, *inputs: Operand) -> Sequence[Tensor]:
 
 
 def _entry_by_entry(size: int, dims: Sequence[Any], layer: Layer, settings: Any, *inputs: Any) -> Any:
-    def entry(place: int) -> Sequence[Tensor]:
-        return layer(
-            settings, *(t if dim is None else t.select(dim, place) for t, dim in zip(inputs, dims, strict=False))
-        )
-
-    outputs = [torch.stack(each) for each in zip(*map(entry, range(size)), strict=True)]
+    results = [layer(settings, *entry) for entry in entries(size, dims, inputs)]
+    outputs = [torch.stack(each) for each in zip(*results, strict=True)]
     return outputs, [0] * len(outputs)
 
 

@@ -5,7 +5,7 @@ The dispatcher costs more host time than all the rest of a call, so a function g
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +68,12 @@ def untraced(function: _Function) -> _Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def entries(size: int, dims: Sequence[int | None], tensors: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """The operands of each call that vmap stands for."""
+    columns = [[each] * size if dim is None else each.unbind(dim) for each, dim in zip(tensors, dims, strict=False)]
+    return zip(*columns, strict=True)
 
 
 def define(

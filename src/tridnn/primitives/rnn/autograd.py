@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tridnn.core.errors import TridnnError
 from tridnn.core.options import changes_in_force, resumed
-from tridnn.planner.operators import Derivatives, define, is_differentiated, is_direct, untraced
+from tridnn.planner.operators import Derivatives, define, entries, is_differentiated, is_direct, untraced
 from tridnn.primitives.rnn import ops
 from tridnn.primitives.rnn.network import Network
 from tridnn.primitives.rnn.problem import GRADIENTS
@@ -83,12 +83,6 @@ class _Pass(Derivatives):
 def _unpack(*arguments: Any) -> tuple[Any, ...]:
     count = len(Network._fields)
     return *arguments[:-count], Network(*arguments[-count:])
-
-
-def entries(size: int, dims: Sequence[int | None], tensors: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    """The operands of each call that vmap stands for."""
-    columns = [[each] * size if dim is None else each.unbind(dim) for each, dim in zip(tensors, dims, strict=False)]
-    return zip(*columns, strict=True)
 
 
 def _one_by_one(size: int, dims: Sequence[int | None], *arguments: Any) -> Any:

@@ -15,10 +15,10 @@ from torch import Tensor
 from tridnn.core.options import changes_in_force, resumed
 from tridnn.core.tensors import TensorSpec
 from tridnn.planner.calls import call
-from tridnn.planner.operators import Derivatives, define, untraced
+from tridnn.planner.operators import Derivatives, define, entries, untraced
 from tridnn.primitives.conv.geometry import Geometry
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.rnn.autograd import entries, refuse_derivative, run_stack
+from tridnn.primitives.rnn.autograd import refuse_derivative, run_stack
 from tridnn.primitives.rnn.network import Network
 from tridnn.primitives.rnn.packing import starts_and_lengths
 from tridnn.primitives.rnn.problem import allows_tf32
