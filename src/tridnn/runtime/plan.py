@@ -110,8 +110,9 @@ class Plan:
         operands = (Operand(name, spec, name in self.problem.outputs) for name, spec in specs.items())
         check_operands(zip(operands, (*inputs, *outputs), strict=True), workspace, self.workspace_bytes, self.device)
 
-    def new_outputs(self) -> list[Tensor]:
-        return [self._empty(*layout) for layout in self._output_layouts]
+    def new_outputs(self, count: int | None = None) -> list[Tensor]:
+        """All of them, or the first `count`."""
+        return [self._empty(*layout) for layout in self._output_layouts[:count]]
 
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._gpu is not None and self._gpu == torch._C._cuda_getDevice():

@@ -35,7 +35,7 @@ def forward(layer: Normalization, *inputs: Any) -> Sequence[Tensor]:
     else:
         usual = plan_for(describe, layer._replace(momentum=USUAL_MOMENTUM), *inputs)
         plan = _with_momentum(usual, layer.momentum)
-    outputs = plan.new_outputs()[:3]
+    outputs = plan.new_outputs(3)
     plan.execute([each for each in inputs if each is not None], [*outputs, *inputs[4:]])
     count_served(usual)
     return outputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tridnn.core.integers import cdiv, power_of_two, round_up
+from tridnn.core.integers import cdiv, fitting_tile, power_of_two, round_up
 from tridnn.core.schedule import Schedule, View
 from tridnn.core.target import Target
 from tridnn.primitives.norm import backward, forward
@@ -82,7 +82,7 @@ class SplitSets:
     def configs(self, problem: NormProblem, target: Target) -> list[Tiling]:
         flat, found = _is_flat(problem), []
         sizes, programs = Sizes.of(problem, flat), 8 * target.multiprocessors
-        for warps, row in ((4, 256), (4, 128), (8, 256)) if flat else ((4, 64), (8, 64), (4, 128)):
+        for warps, row in ((4, 512), (4, 1024), (4, 128)) if flat else ((4, 64), (8, 64), (4, 128)):
             tiling = _tiling(problem, warps, row, flat=flat)
             columns, steps = sizes.blocks * cdiv(sizes.channels, tiling.channels), sizes.steps(tiling)
             parts = max(programs * 4 // warps // columns, cdiv(steps, _LONGEST_SUM))
@@ -169,8 +169,8 @@ def _tiling(
         least = max(least, power_of_two(sizes.channels, 1, 16))  # a whole sector of the operand in the other layout
     is_light = problem.direction == "forward" and x.dtype.itemsize == 2 and (is_last or least == 1)
     has_vectors = (sizes.channels if is_last else sizes.pixels) % 4 == 0
-    elements = 32 * warps * (32 if is_light and has_vectors else 16)
-    channels = min(max(_fitting(sizes.channels, row) if is_last else 1, least), most)
+    elements = 32 * warps * (32 if is_light and has_vectors and not flat else 16)
+    channels = min(max(fitting_tile(sizes.channels, row) if is_last else 1, least), most)
     samples, pixels = _positions(sizes, max(elements // channels, 1), 1 if is_last else 64)
     channels = max(channels, min(elements // (samples * pixels), most, power_of_two(sizes.channels)))
     return Tiling(channels, samples, pixels, warps, flat=flat)
@@ -189,11 +189,3 @@ def _positions(sizes: Sizes, positions: int, shortest: int) -> tuple[int, int]:
         return area * scatter * (positions / (samples * pixels)) ** 0.125 * 0.98 ** pixels.bit_length()
 
     return min(((power_of_two(sizes.samples, 1, positions // pixels), pixels) for pixels in runs), key=cost)
-
-
-def _fitting(size: int, most: int) -> int:
-    """The largest power of two, from 16 to `most`, whose tiles overhang `size` by no more than a third."""
-    tile = power_of_two(size, 1, most)
-    while tile > 16 and 3 * round_up(size, tile) > 4 * size:
-        tile //= 2
-    return tile

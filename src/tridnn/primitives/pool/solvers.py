@@ -65,7 +65,8 @@ class Windows:
         return None
 
     def configs(self, problem: PoolProblem, target: Target) -> list[Tile]:
-        return _tiles(problem, (512, 1024) if problem.window.mode == "max" else (1024, 512))
+        is_long = problem.window.mode == "max" or math.prod(_longest(problem)) > _MOST_UNROLLED
+        return _tiles(problem, (512, 1024) if is_long else (1024, 512))
 
     def schedule(self, problem: PoolProblem, target: Target, config: Tile) -> Schedule:
         taps = _taps(_longest(problem))
