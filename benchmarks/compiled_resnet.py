@@ -3,7 +3,7 @@
     python benchmarks/compiled_resnet.py [--nchw] [--compile]
 
 Batch 128, bfloat16 autocast, channels-last unless told. It needs torchvision and a GPU. `--compile` fills Inductor's
-cache and measures nothing, so it can run beside other work; a later run then starts in seconds.
+cache and times nothing else, so it can run beside other work; a later run then starts in seconds.
 """
 
 import statistics
@@ -34,13 +34,13 @@ def main():
     layout = torch.contiguous_format if "--nchw" in sys.argv else torch.channels_last
     model = torchvision.models.resnet50().to("cuda", memory_format=layout)
     x = torch.randn(128, 3, 224, 224, device="cuda").contiguous(memory_format=layout)
-    compiled = step_ms(torch.compile(model), x)
-    if "--compile" in sys.argv:
-        return
-    print(f"{torch.cuda.get_device_name()}, {layout}\ncuDNN, torch.compile {compiled:6.1f} ms", flush=True)
-    print(f"cuDNN, eager         {step_ms(model, x):6.1f} ms", flush=True)
-    with tridnn.enable():
-        print(f"tridnn, eager        {step_ms(model, x):6.1f} ms")
+    if "--compile" not in sys.argv:  # the compiler comes last, since its workers take host time from an eager step
+        print(f"{torch.cuda.get_device_name()}, {layout}\ncuDNN, eager         {step_ms(model, x):6.1f} ms", flush=True)
+        with tridnn.enable():
+            print(f"tridnn, eager        {step_ms(model, x):6.1f} ms", flush=True)
+        with tridnn.enable(), torch.autograd.set_multithreading_enabled(False):
+            print(f"the same, one thread {step_ms(model, x):6.1f} ms", flush=True)
+    print(f"cuDNN, torch.compile {step_ms(torch.compile(model), x):6.1f} ms")
 
 
 if __name__ == "__main__":
