@@ -46,7 +46,16 @@ def test_every_deterministic_solver_repeats_its_bits(layer):
     rival.synchronize()
 
 
-@pytest.mark.parametrize("layer", [LAYERS[1], LAYERS[-1], "fp16 x=4x3x20x20 w=16x3x5x5 stride=2 padding=2"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        LAYERS[1],
+        LAYERS[-1],
+        "fp16 x=4x3x20x20 w=16x3x5x5 stride=2 padding=2",
+        "bf16 x=4x72x8x8 w=136x72x1x1",
+        "tf32 x=4x12x6x6 w=200x12x1x1",  # another solver takes over, which does not exchange the operands
+    ],
+)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_misaligned_pointers_give_the_same_bits(layer, direction):
     aligned = problem_of(layer, direction)

@@ -2,7 +2,9 @@
 
 One warp fetches operands with TMA into a ring of stages in shared memory. One or two teams of warps multiply them;
 two teams take tiles in turn, so that one stores while the other multiplies. Both operands stay in shared memory,
-which keeps clear of the miscompilation that runtime/compiler.py describes.
+which keeps clear of the miscompilation that runtime/compiler.py describes. The exception is a TF32 right operand
+whose columns are contiguous. Only registers can transpose that, so the operands are exchanged, and each product is
+waited for at once.
 
 A kernel supplies a `job`, which is passed along untouched, and three functions of it:
     COUNT(job, tile, shape) -> the number of steps in that tile's sum
@@ -61,6 +63,11 @@ class Tile:
     @property
     def result_bytes(self) -> int:
         return self.rows * self.columns * self.result_itemsize
+
+    @property
+    def fits(self) -> bool:
+        """Whether its result can leave through shared memory."""
+        return self.result_bytes <= 64 * 1024
 
     @property
     def teams(self) -> int:
@@ -173,7 +180,9 @@ def _multiply_tiles(
     COUNT: gl.constexpr,
     FINISH: gl.constexpr,
 ) -> None:
-    instruction: gl.constexpr = [16, shape.COLUMNS, 256 // ring.left.dtype.primitive_bitwidth]
+    EXCHANGED: gl.constexpr = ring.left.dtype.primitive_bitwidth == 32 and not shape.RIGHT_TRANSPOSED
+    SIZES: gl.constexpr = [shape.COLUMNS, shape.ROWS] if EXCHANGED else [shape.ROWS, shape.COLUMNS]
+    instruction: gl.constexpr = [16, SIZES[1], 256 // ring.left.dtype.primitive_bitwidth]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], instruction)
     start, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -181,24 +190,28 @@ def _multiply_tiles(
         if turn % shape.TEAMS == TEAM:
             if shape.TEAMS == 2:  # a barrier has only two phases, so a team must not look ahead of the other
                 mbarrier.wait(turns.index(TEAM), (turn // 2 & 1) ^ (1 - TEAM))
-            total = hopper.warpgroup_mma_init(gl.zeros((shape.ROWS, shape.COLUMNS), gl.float32, layout))
+            total = hopper.warpgroup_mma_init(gl.zeros(SIZES, gl.float32, layout))
             for step in range(start, stop):
                 stage = step % shape.STAGES
                 mbarrier.wait(ring.full.index(stage), step // shape.STAGES & 1)
                 left, right = ring.left.index(stage), ring.right.index(stage)
-                total = hopper.warpgroup_mma(
-                    left.permute((1, 0)) if shape.LEFT_TRANSPOSED else left,
-                    right.permute((1, 0)) if shape.RIGHT_TRANSPOSED else right,
-                    total,
-                    is_async=True,
-                )
-                total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+                if EXCHANGED:
+                    first = right.permute((1, 0)).load(gl.DotOperandLayout(0, layout, 1))
+                    total = hopper.warpgroup_mma(first, left.permute((1, 0)), total, is_async=True)
+                else:
+                    total = hopper.warpgroup_mma(
+                        left.permute((1, 0)) if shape.LEFT_TRANSPOSED else left,
+                        right.permute((1, 0)) if shape.RIGHT_TRANSPOSED else right,
+                        total,
+                        is_async=True,
+                    )
+                total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0 if EXCHANGED else 1, (total,)))
                 mbarrier.arrive(ring.empty.index((step + shape.STAGES - 1) % shape.STAGES), pred=step > start)
             if shape.TEAMS == 2:
                 mbarrier.arrive(turns.index(1 - TEAM))
             finished = hopper.warpgroup_mma_wait(0, (total,))
             mbarrier.arrive(ring.empty.index((stop + shape.STAGES - 1) % shape.STAGES), pred=stop > start)
-            FINISH(job, tile, shape, finished, (outboxes, TEAM))
+            FINISH(job, tile, shape, finished.permute(1, 0) if EXCHANGED else finished, (outboxes, TEAM))
         start, turn = stop % (2 * shape.STAGES), turn + 1
     tma.store_wait(0)
 
@@ -215,7 +228,7 @@ def multiply(
     FETCH: gl.constexpr,
     FINISH: gl.constexpr,
 ) -> None:
-    """Each program takes every `num_programs`-th tile. Launch it with `early_start`. `result_map` may be None."""
+    """Each program takes every `num_programs`-th tile. It may start early. `result_map` may be None."""
     if shape.LEFT_TRANSPOSED:
         left = _allocate(left_map, shape.STAGES, shape.DEPTH, shape.ROWS)
     else:

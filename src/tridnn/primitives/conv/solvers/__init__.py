@@ -8,8 +8,9 @@ from tridnn.primitives.conv.solvers.depthwise import Depthwise, DepthwiseWeights
 from tridnn.primitives.conv.solvers.gather import Gather, TransposedGather
 from tridnn.primitives.conv.solvers.gather_weights import AtomicWeights, GatherWeights, SplitWeights
 from tridnn.primitives.conv.solvers.pointwise import Pointwise, PointwiseWeights
-from tridnn.primitives.conv.solvers.tma import Tma, TmaAcrossBatch
+from tridnn.primitives.conv.solvers.tma import Tma
 from tridnn.primitives.conv.solvers.tma_pointwise import TmaPointwise
+from tridnn.primitives.conv.solvers.tma_recast import TmaAcrossBatch, TmaPointwiseWeights
 from tridnn.primitives.conv.solvers.tma_weights import TmaWeights
 
 _CORRELATIONS: Sequence[Solver] = (Depthwise(), TmaPointwise(), Pointwise(), Tma(), TransposedGather(), Gather())
@@ -19,6 +20,7 @@ SOLVERS: Mapping[str, Sequence[Solver]] = {
     "backward_data": _CORRELATIONS,
     "backward_weights": (
         DepthwiseWeights(),
+        TmaPointwiseWeights(),
         PointwiseWeights(),
         TmaWeights(),
         TmaAcrossBatch(),

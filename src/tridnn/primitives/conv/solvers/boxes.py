@@ -13,6 +13,7 @@ from tridnn.primitives.conv.solvers.forms import Axis
 MAX_EXTENT = 256  # of a box along one dimension, counting the elements that it steps over
 MAX_STEP = 8
 _SCATTER_COST = 0.005  # per doubling of the samples in a box
+_CROWDING_COST = 1.25  # measured, for boxes of 64 samples
 
 
 class Line(NamedTuple):
@@ -43,8 +44,13 @@ class Boxes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width: int = 1) -> Boxes:
-    """The cheapest boxes of this volume. Each costs `box_cost` visits, and more if narrower than `best_width`."""
+def cut(
+    lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width: int = 1, in_step: bool = False
+) -> Boxes:
+    """The cheapest boxes of this volume. Each costs `box_cost` visits, and more if narrower than `best_width`.
+
+    `in_step`, many programs fetch the same box at once.
+    """
     powers = [2**power for power in range(volume.bit_length())]
     visits = [{extent: _visits(line, extent) for extent in powers if line.allows(extent)} for line in lines]
 
@@ -56,6 +62,7 @@ def cut(lines: tuple[Line, ...], volume: int, box_cost: float = 0.0, best_width:
         per_box = box_cost * max(best_width / choice.extents[-1], 1)
         # A box of many samples shares less of its memory with the next tap.
         scatter = 1 + _SCATTER_COST * math.log2(choice.extents[0])
+        scatter *= _CROWDING_COST if in_step and choice.extents[0] > 16 else 1
         return (choice.visits + per_box * math.prod(choice.counts)) * scatter, [-e for e in reversed(choice.extents)]
 
     spaces = (space for space in itertools.product(*visits[1:]) if math.prod(space) <= volume)

@@ -5,21 +5,45 @@ The rates were fitted to what `find` measures on Hopper; docs/performance.md say
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tridnn.core.integers import cdiv
+from tridnn.core.schedule import View
 from tridnn.core.target import Target
 from tridnn.tiles.hopper import Tile
 
+MAX_CONFIGS = 6  # that a solver offers, of those that it ranks
+
+
+class Fetch(NamedTuple):
+    """What TMA brings of one operand in one step."""
+
+    rows: int
+    row_bytes: int
+    sharers: int  # tiles that fetch the same
+    ragged: float = 0  # the share of rows that end past their tensor
+    straddling: bool = False  # rows do not start on a multiple of their length
+
+    @staticmethod
+    def of_image(image: View, pixels: int, strip: int, sharers: int) -> Fetch:
+        channels = image.shape[2]
+        ragged = bool(channels % strip) / cdiv(channels, strip)
+        return Fetch(pixels, strip * image.dtype.itemsize, sharers, ragged, image.strides[5] % strip > 0)
+
 
 class Work(NamedTuple):
+    """One launch."""
+
     tile: Tile
     tiles: int
     steps: float  # per tile
     depth_bytes: int  # of one step
-    rows_fetched: int  # by TMA in one step
+    fetches: tuple[Fetch, Fetch]
     stages: int
     least_traffic: int  # bytes of operands
     part_bytes: int  # that a second pass reads
+    unevenness: float = 1  # the longest tile's steps, over the mean
     scattered: bool = False  # results leave through pointers, pixel by pixel
 
 
@@ -28,34 +52,60 @@ class Rates(NamedTuple):
 
     product: float = 0.26  # 128 by 128 by 128 bytes
     crowded_product: float = 0.086
+    narrow_product: float = 0.01  # more, for each further instruction that 256 columns take
     row: float = 0.00059
-    crowded_row: float = 0.00068
+    ragged_row: float = 0.001
+    straddling_row: float = 0.0005
+    crowded_fetch: float = 0.005  # a kilobyte
+    unshared_fetch: float = 0.001  # more, for a kilobyte that no other tile fetches
     latency: float = 0.81  # of a fetch, which the stages in flight share
     tile: float = 0.55
     store: float = 0.63  # 32 KiB
     scattered_store: float = 0.89
     traffic: float = 0.32  # a megabyte
-    second_pass: float = 1.7
+    launch: float = 2.0
     part_traffic: float = 0.47
 
 
 RATES = Rates()
 
 
-def microseconds(work: Work, target: Target, rates: Rates = RATES) -> float:
+def microseconds(launches: Sequence[Work], copies: int, target: Target, rates: Rates = RATES) -> float:
+    """Of the copies before them, only the number counts: their bytes are the same for every config."""
+    return sum(_microseconds(work, target, rates) for work in launches) + rates.launch * (len(launches) + copies)
+
+
+def _microseconds(work: Work, target: Target, rates: Rates) -> float:
     tile = work.tile
     store = tile.result_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
+    products = tile.rows * tile.columns * work.depth_bytes / 128**3
+    lone_product = rates.product + rates.narrow_product * (256 / tile.columns - 1)
+    lone_fetch = sum(
+        each.rows * (rates.row + each.ragged * rates.ragged_row + each.straddling * rates.straddling_row)
+        for each in work.fetches
+    )
+    crowding = sum(
+        each.rows * each.row_bytes / 1024 * (rates.crowded_fetch + rates.unshared_fetch / each.sharers)
+        for each in work.fetches
+    )
 
-    def wave(busy: float) -> float:
-        product = tile.rows * tile.columns * work.depth_bytes / 128**3 * (rates.product + busy * rates.crowded_product)
-        fetch = work.rows_fetched * (rates.row + busy * rates.crowded_row)
-        summing = work.steps * _slowest(product, fetch, rates.latency / (work.stages - 1))
+    def wave(busy: float, steps: float) -> float:
+        product = products * (lone_product + busy * rates.crowded_product)
+        summing = steps * _slowest(product, lone_fetch + busy * crowding, rates.latency / (work.stages - 1))
         return rates.tile + (_slowest(summing, store) if tile.teams == 2 and not work.scattered else summing + store)
 
-    full_waves, rest = divmod(work.tiles, target.multiprocessors)
-    waves = full_waves * wave(1) + (wave(rest / target.multiprocessors) if rest else 0)
+    earlier_waves, rest = divmod(work.tiles - 1, target.multiprocessors)
+    last_steps = work.steps * work.unevenness ** (1 / (earlier_waves + 1))  # over several waves, it evens out
+    waves = earlier_waves * wave(1, work.steps) + wave((rest + 1) / target.multiprocessors, last_steps)
     first_pass = _slowest(waves + store * (tile.teams - 1), work.least_traffic / 1e6 * rates.traffic)
-    return first_pass + (rates.second_pass + work.part_bytes / 1e6 * rates.part_traffic if work.part_bytes else 0)
+    return first_pass + (rates.launch + work.part_bytes / 1e6 * rates.part_traffic if work.part_bytes else 0)
+
+
+def in_whole_waves(rows: int, tiles_per_row: int, target: Target) -> int:
+    """How many of these rows of tiles fit before a last wave that is at most half full. If there is none, 0."""
+    waves = rows * tiles_per_row // target.multiprocessors
+    whole = waves * target.multiprocessors // tiles_per_row
+    return whole if 0 < (rows - whole) * tiles_per_row <= target.multiprocessors // 2 else 0
 
 
 def _slowest(*overlapping: float) -> float:

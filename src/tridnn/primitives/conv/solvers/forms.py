@@ -88,6 +88,16 @@ class Correlation:
         epilogue = {**self.epilogue, **dict(zip(["residual"], residual, strict=False))}
         return replace(self, source=source, result=result, epilogue=epilogue)
 
+    def parted(self, filters: int) -> list[Correlation]:
+        """Two correlations of one group: that of the first `filters`, and that of the rest."""
+
+        def part(start: int, length: int) -> Correlation:
+            epilogue = {name: v.narrow(2 * (name == "residual"), start, length) for name, v in self.epilogue.items()}
+            weights, result = self.weights.narrow(0, start, length), self.result.narrow(2, start, length)
+            return replace(self, weights=weights, result=result, epilogue=epilogue)
+
+        return [part(0, filters), part(filters, self.weights.shape[0] - filters)]
+
     @property
     def phases(self) -> tuple[int, ...]:
         """Walked backwards, result positions fall into `stride` classes, and each meets only some of the taps."""

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridnn.core.integers import cdiv, power_of_two
+from tridnn.core.integers import cdiv, fitting_tile, power_of_two
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Launch, Schedule, View
 from tridnn.core.target import Target
@@ -142,7 +142,7 @@ class Gather:
             depth = power_of_two(math.prod(form.weights.shape[2:]), 16, min(most.depth, 32))
         else:
             depth = most.depth if channels % most.depth == 0 else min(most.depth, 32)
-        columns = power_of_two(filters, 16, most.columns)
+        columns = max(fitting_tile(filters, most.columns), power_of_two(filters, 16, 64))
         large = Tile(most.rows, columns, depth, most.warps if columns == most.columns else 4)
         small = Tile(64, min(columns, 64), depth)
         tiles = [large, small] if math.prod(_tiles(form, large)) >= target.multiprocessors else [small, large]

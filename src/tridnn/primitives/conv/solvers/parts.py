@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 
 from tridnn.core.epilogue import Activation
-from tridnn.core.integers import cdiv
+from tridnn.core.integers import cdiv, fitting_tile
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Integer, Launch, View
 from tridnn.core.target import Target
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.tiles.epilogue import DeviceEpilogue, apply_epilogue, device_epilogue, load_residual
 from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, strided, unravel
+from tridnn.tiles.merging import merged
 from tridnn.tiles.overlap import await_predecessor, can_start_early
-from tridnn.tiles.sums import sum_rows
+from tridnn.tiles.sums import accumulator_type, sum_rows
 
 _CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
+_LOADS_IN_FLIGHT = tl.constexpr(8)
 
 
 @triton.jit
 def sum_parts(
-    parts: Strided,
+    first_part: Strided,
+    part_stride: tl.tensor,
     part_count: tl.tensor,
     result: Strided,
     epilogue: DeviceEpilogue,
+    channel_strides: tl.tuple,
     sizes: tl.tuple,
+    column_tiles: tl.tensor,
     first_program: tl.tensor,
     PARTS: tl.constexpr,
-    ELEMENTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     EARLY_START: tl.constexpr,
 ) -> None:
-    """One program owns ELEMENTS results, and reads PARTS of their parts at a time."""
-    n, d, h, w, g, c = unravel((first_program + tl.program_id(0)) * ELEMENTS + tl.arange(0, ELEMENTS), sizes)
-    index, is_element = (n, g, c, d, h, w), n < sizes[0]
-    first = address(parts, (0, n, g, c, d, h, w))[None, :]
+    """One program owns COLUMNS results along the last dimension by ROWS along the others, and PARTS sums of each."""
+    row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, column_tiles))
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    index = unravel(row_tile * ROWS + tl.arange(0, ROWS)[:, None], sizes[:5]) + (column,)
+    is_element = (index[0] < sizes[0]) & (column < sizes[5])
+    first = address(first_part, index)[None, :, :]
     await_predecessor(EARLY_START)
-    totals = tl.zeros((PARTS, ELEMENTS), parts.base.dtype.element_ty)
-    for start in tl.range(0, part_count, PARTS, loop_unroll_factor=4 if PARTS > 4 else 1):
-        part = start + tl.arange(0, PARTS)[:, None]
-        totals += tl.load(first + part * parts.strides[0], (part < part_count) & is_element[None, :], 0.0)
-    residual = load_residual(epilogue, index, is_element)
-    total = apply_epilogue(sum_rows(totals), epilogue, g * sizes[5] + c, is_element, residual)
+    totals = tl.zeros((PARTS, ROWS, COLUMNS), accumulator_type(first_part.base.dtype.element_ty))
+    for start in range(0, part_count, _LOADS_IN_FLIGHT * PARTS):
+        for load in tl.static_range(_LOADS_IN_FLIGHT):
+            part = start + load * PARTS + tl.arange(0, PARTS)[:, None, None]
+            mask = (part < part_count) & is_element[None, :, :]
+            totals += tl.load(first + part * part_stride, mask, 0.0).to(totals.dtype)
+    total = tl.reshape(sum_rows(tl.reshape(totals, (PARTS, ROWS * COLUMNS))), (ROWS, COLUMNS))
+    channel = address(Strided(0, channel_strides), index)
+    total = apply_epilogue(total, epilogue, channel, is_element, load_residual(epilogue, index, is_element))
     tl.store(address(result, index), total.to(result.base.dtype.element_ty), is_element)
 
 
@@ -62,20 +75,44 @@ def second_pass(
     activation: Activation | None = None,
 ) -> list[Launch]:
     """Its order follows from the number of parts alone."""
-    epilogue, count = epilogue or {}, parts.shape[0]
-    wide, early_start = needs_wide_indices([parts, result, *epilogue.values()]), can_start_early(target)
+    epilogue, count = dict(epilogue or {}), parts.shape[0]
+    if result.numel == 0:
+        return []
+    wide = needs_wide_indices([parts, result, *epilogue.values()])
+    channel_strides = (0, result.shape[2], 1, 0, 0, 0) if epilogue.keys() - {"residual"} else (0,) * 6
+    first_part, result, channels, residual = _by_rows_of_first(
+        parts.permute(1, 2, 3, 4, 5, 6), result, replace(result, strides=channel_strides), epilogue.get("residual")
+    )
+    epilogue |= {"residual": residual} if "residual" in epilogue else {}
+    *outer, length = result.shape
     # Many parts come with few elements, so the work is spread across the parts instead.
-    at_once, elements = (4, 512) if count <= 16 else (64, 32) if count <= 384 else (256, 8)
-    *outer, channels = (result.shape[dim] for dim in _CHANNELS_LAST)
+    at_once, area = (1, 512) if count <= 16 else (16, 32) if count <= 384 else (128, 8)
+    transposes = result.strides[5] != 1
+    columns = fitting_tile(length, min(area, 32) if transposes else area)
+    rows = (2 * area if transposes and at_once == 1 else area) // columns
+    vector = 4 if first_part.strides[5] == 1 else 1
     arguments: dict[str, Hashable] = {
-        "parts": strided(parts, wide),
+        "first_part": strided(first_part, wide, vector),
+        "part_stride": hinted(parts.strides[0], vector, wide),
         "part_count": count,
-        "result": strided(result, wide, 4 if result.strides[2] == 1 else 1),
+        "result": strided(result, wide, 1 if transposes else 4),
         "epilogue": device_epilogue(epilogue, activation or Activation(), wide),
-        "sizes": (*(Integer(size, wide=wide) for size in outer), hinted(channels, 4, wide)),
+        "channel_strides": channels.strides,
+        "sizes": (*(Integer(size, wide=wide) for size in outer), hinted(length, vector, wide)),
+        "column_tiles": cdiv(length, columns),
         "PARTS": at_once,
-        "ELEMENTS": elements,
-        "EARLY_START": early_start,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "EARLY_START": can_start_early(target),
     }
-    launch = Launch(sum_parts, (cdiv(result.numel, elements),), arguments, early_start=early_start)
-    return chunked(launch, target, wide)
+    programs = cdiv(math.prod(outer), rows) * cdiv(length, columns)
+    return chunked(Launch(sum_parts, (programs,), arguments), target, wide)  # late: see tiles/overlap.py
+
+
+def _by_rows_of_first(first: View, second: View, *others: View | None) -> list[View]:
+    """The views in six dimensions: last the longest run that `first` has, and the rest in the order of `second`."""
+    views = [first, second, *(view or second for view in others)]
+    dims = sorted(range(6), key=lambda dim: -abs(second.strides[dim]))
+    inner = min(dims, key=lambda dim: (first.shape[dim] == 1, abs(first.strides[dim])))
+    views = merged([view.permute(*(dim for dim in dims if dim != inner), inner) for view in views], first=0)
+    return [view.unsqueeze(0, 6 - len(view.shape)) for view in views]

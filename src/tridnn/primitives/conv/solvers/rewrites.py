@@ -17,8 +17,8 @@ from tridnn.core.integers import cdiv, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Launch, View
 from tridnn.primitives.conv.solvers.forms import Axis, Correlation, FilterGradient
-from tridnn.primitives.conv.solvers.staging import Staging
-from tridnn.tiles.indexing import Strided, address, needs_wide_indices, strided, unravel, vector_length
+from tridnn.primitives.conv.solvers.staging import Staging, is_fetchable_image, strip_width
+from tridnn.tiles.indexing import Strided, address, hinted, needs_wide_indices, strided, unravel, vector_length
 from tridnn.tiles.overlap import await_predecessor, can_start_early
 
 WIDTH = 64  # the fewest filters that Hopper's matrix instruction takes
@@ -26,6 +26,7 @@ _THIN_BYTES = 32  # of channels: so few waste most of a fetch
 _THIN_FILTERS = 16
 _LARGE_SAMPLE = 64 * 64  # positions: under that, blocks would leave too few tiles
 _MAX_BLOCK_STRIDE = 4
+_DIMS = (2, 1, 0)
 
 
 class Placement(NamedTuple):
@@ -45,15 +46,18 @@ def arrange_filter(
     sizes: tl.tuple,
     placements: tl.tuple,
     channels: tl.tensor,
+    padded: tl.tensor,
     first_program: tl.tensor,
-    ELEMENTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     EARLY_START: tl.constexpr,
 ) -> None:
-    """One program owns ELEMENTS of a dense filter [groups, places, members, K, taps, padded channels]."""
-    element = (first_program + tl.program_id(0)) * ELEMENTS + tl.arange(0, ELEMENTS)
-    g, place_d, place_h, place_w, member, k, t, r, s, c = unravel(element, sizes)
+    """One program owns a tile of a dense filter. Rows are [groups, places, members, K, taps], of `padded` channels."""
+    row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, (padded + COLUMNS - 1) // COLUMNS))
+    row, column = row_tile * ROWS + tl.arange(0, ROWS)[:, None], column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    g, place_d, place_h, place_w, member, k, t, r, s = unravel(row, sizes)
     places, taps, old_taps = (place_d, place_h, place_w), (t, r, s), ()  # type: Any, Any, Any
-    c -= member * channels
+    c = column - member * channels
     is_weight = (g < sizes[0]) & (c >= 0) & (c < channels)
     for axis in tl.static_range(3):
         placement = placements[axis]
@@ -62,7 +66,7 @@ def arrange_filter(
         old_taps = old_taps + (reach // placement.dilation,)
     await_predecessor(EARLY_START)
     values = tl.load(address(weights, (k, g * sizes[4] + member, c) + old_taps), is_weight, 0.0)
-    tl.store(result + element, values, g < sizes[0])
+    tl.store(result + row * padded + column, values, (g < sizes[0]) & (column < padded))
 
 
 def _arranged(
@@ -74,9 +78,9 @@ def _arranged(
     placements: tuple[Placement, ...],
 ) -> View:
     filters, groups, channels = weights.shape[:3]
-    taps, padded = [axis.taps for axis in axes], round_up(members * channels, vector_length(weights))
-    sizes = (groups // members, *block, members, filters, *taps, padded)
-    scratch = stage.allocate((sizes[0], math.prod(sizes[1:6]), *taps, padded), weights.dtype)
+    sizes = (groups // members, *block, members, filters, *(axis.taps for axis in axes))
+    padded = round_up(members * channels, strip_width(members * channels, weights.dtype))
+    scratch = stage.new_filter((math.prod(sizes[1:6]), sizes[0], padded, *sizes[6:]), weights.dtype)
     wide, early_start = needs_wide_indices([weights, scratch]), can_start_early(stage.target)
     arguments = {
         "weights": strided(weights, wide, 1),
@@ -84,12 +88,15 @@ def _arranged(
         "sizes": sizes,
         "placements": placements,
         "channels": channels,
-        "ELEMENTS": 128,
+        "padded": hinted(padded, vector_length(weights)),
+        "ROWS": 16,
+        "COLUMNS": 32,
         "EARLY_START": early_start,
     }
-    launch = Launch(arrange_filter, (cdiv(scratch.numel, 128),), arguments, early_start=early_start)
-    stage.launches += chunked(launch, stage.target, wide)
-    return scratch.permute(1, 0, 5, 2, 3, 4).narrow(2, 0, members * channels)
+    programs = cdiv(math.prod(sizes), 16) * cdiv(padded, 32)
+    launch = Launch(arrange_filter, (programs,), arguments, early_start=early_start)
+    stage.first_launches += chunked(launch, stage.target, wide)
+    return scratch
 
 
 def members_per_group(groups: int, widest: int) -> int:
@@ -103,44 +110,44 @@ def regrouped(image: View, members: int) -> View:
     return replace(image, shape=(samples, groups // members, members * channels, *space), strides=strides)
 
 
-def merge_groups(form: Correlation, stage: Staging) -> Correlation:
-    """Narrow groups become one, whose filter is block-diagonal."""
+def widen(form: Correlation, stage: Staging, width: int) -> Correlation:
+    """Brings the filters of a group towards `width`, in two ways. The weights may come back with more channels.
+
+    Narrow groups become one, whose filter is block-diagonal. And a block of neighbouring results becomes one position
+    with more filters, which shares its reads. Walked backwards, the phases of a stride are such a block, and the walk
+    turns into a forward one.
+    """
     filters, groups, channels = form.weights.shape[:3]
-    if (members := members_per_group(groups, max(filters, channels))) == 1:
+    members = members_per_group(groups, max(filters, channels))
+    block, weights = _block(form, members * filters, width), form.weights
+    if block != (1, 1, 1):
+        axes, placements = zip(*map(_blocked_axis, form.axes, block, (form.backwards,) * 3), strict=True)
+        form = replace(form, axes=axes, backwards=False, block=block)
+    elif members > 1:
+        placements = tuple(Placement(1, 0, 0, 1, axis.taps) for axis in form.axes)
+    else:
         return form
-    unmoved = tuple(Placement(1, 0, 0, 1, axis.taps) for axis in form.axes)
-    weights = _arranged(stage, form.weights, members, (1, 1, 1), form.axes, unmoved)
+    weights = _arranged(stage, weights, members, block, form.axes, placements)
     return replace(form, weights=weights).with_images([regrouped(image, members) for image in form.images])
 
 
-def block_results(form: Correlation, stage: Staging) -> Correlation:
-    """With few filters, a block of neighbouring results becomes one position with more filters, and shares its reads.
-
-    Walked backwards, the phases of a stride are such a block, and the walk turns into a forward one.
-    """
-    if (block := _block(form)) == (1, 1, 1):
-        return form
-    axes, placements = zip(*map(_blocked_axis, form.axes, block, (form.backwards,) * 3), strict=True)
-    weights = _arranged(stage, form.weights, 1, block, axes, placements)
-    return replace(form, weights=weights, axes=axes, backwards=False, block=block)
-
-
-def _block(form: Correlation) -> tuple[int, ...]:
-    filters, groups = form.weights.shape[:2]
-    if groups > 1 or (filters > _THIN_FILTERS and max(form.phases) > 1):
+def _block(form: Correlation, filters: int, width: int) -> tuple[int, ...]:
+    if max(form.phases) > 1 and (filters > _THIN_FILTERS or form.weights.shape[1] > 1):
         return (1, 1, 1)
     block = list(form.phases)
 
     def saving(dim: int) -> float:
         """The reads that doubling the block along this axis leaves, as a share of those before."""
         now, doubled = (_blocked_axis(form.axes[dim], n * block[dim], form.backwards)[0] for n in (1, 2))
-        return doubled.taps / (2 * now.taps) if doubled.stride <= _MAX_BLOCK_STRIDE and now.dilation == 1 else 1
+        is_possible = doubled.stride <= _MAX_BLOCK_STRIDE and now.dilation == 1 and form.result.shape[3 + dim] > 1
+        return doubled.taps / (2 * now.taps) if is_possible else 1
 
-    while 2 * filters * math.prod(block) <= WIDTH and math.prod(form.result.shape[3:]) >= _LARGE_SAMPLE:
-        dim = min((2, 1, 0), key=saving)
-        if saving(dim) > 0.8:
+    is_large = width > WIDTH or math.prod(form.result.shape[3:]) >= _LARGE_SAMPLE
+    while 2 * filters * math.prod(block) <= width and is_large:
+        if not (useful := [dim for dim in _DIMS if saving(dim) <= 0.8]):
             break
-        block[dim] *= 2
+        # A channels-first result is stored in vectors only if its rows stay whole.
+        block[min(useful, key=lambda dim: (dim == 2 and form.result.strides[5] == 1, saving(dim)))] *= 2
     return tuple(block)
 
 
@@ -171,15 +178,42 @@ def fold_taps(form: Correlation, stage: Staging) -> Correlation:
         return form
     form = form.forwards()
     source = stage.folded(form.source, form.axes[2], form.positions[3], channels)
-    weights = stage.folded(form.weights, replace(form.axes[2], pad=0), 1, channels)
+    weights = stage.folded(form.weights.narrow(2, 0, form.source.shape[2]), replace(form.axes[2], pad=0), 1, channels)
     return replace(form, source=source, weights=weights, axes=(*form.axes[:2], Axis()))
 
 
 def shift_the_thinner(form: FilterGradient) -> FilterGradient:
     """The image is read once per tap. With a stride of 1 the feature map can take its place, if that is thinner."""
     filters, _, channels = form.result.shape[:3]
-    if filters >= min(channels, WIDTH) or any(axis.stride > 1 for axis in form.axes):
+    if (
+        filters >= min(channels, WIDTH)
+        or form.result.shape[3:] == (1, 1, 1)
+        or any(axis.stride > 1 for axis in form.axes)
+    ):
         return form
     axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in form.axes)
     result = form.result.permute(2, 1, 0, 3, 4, 5).flip(3).flip(4).flip(5)
     return replace(form, image=form.feature, feature=form.image, result=result, axes=axes)
+
+
+def feature_block(form: FilterGradient, filters: int, width: int) -> int:
+    """How many neighbours along the last axis of a feature map of `filters` become one position, of up to `width`."""
+    axis, size, block = form.axes[2], form.feature.shape[5], 1
+
+    def gains(block: int) -> bool:
+        now, doubled = (_blocked_axis(axis, each, backwards=False)[0] for each in (block, 2 * block))
+        return doubled.stride <= _MAX_BLOCK_STRIDE and doubled.taps <= 1.6 * now.taps and size % (2 * block) == 0
+
+    while form.result.shape[1] == 1 and axis.dilation == 1 and 2 * block * filters <= width and gains(block):
+        block *= 2
+    return block
+
+
+def block_features(form: FilterGradient, stage: Staging, filters: int, block: int) -> FilterGradient:
+    """Each place in a block has a gradient of its own, over a wider filter. Shifted back, they are parts of the sum."""
+    feature = form.feature
+    if not (is_fetchable_image(feature) and feature.shape[2] == feature.strides[5] == filters):
+        feature = stage.dense_image(feature)
+    shape = (*feature.shape[:2], block * filters, *feature.shape[3:5], feature.shape[5] // block)
+    feature = replace(feature, shape=shape, strides=(*feature.strides[:5], block * filters))
+    return replace(form, feature=feature, axes=(*form.axes[:2], _blocked_axis(form.axes[2], block, False)[0]))

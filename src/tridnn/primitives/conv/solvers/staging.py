@@ -12,13 +12,15 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tridnn.core.integers import round_up
+from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Launch, TensorMap, View
 from tridnn.core.target import Target
-from tridnn.primitives.conv.solvers.copies import copy, merge_into_last_axis
+from tridnn.primitives.conv.solvers.copies import Bands, Copy, copy, merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis
 from tridnn.tiles.indexing import NARROW_LIMIT, vector_length
 
+ROW_BYTES = 128  # the widest row that one TMA copy fetches
+_STRIP_WASTE = 1.2
 _MAX_STRIDE_BYTES = 2**40
 
 
@@ -72,29 +74,55 @@ def pointwise_dims(axes: tuple[Axis, ...], source: View, result: View) -> tuple[
     return tuple(dims)
 
 
+def channels_last(buffer: str, shape: Sequence[int], dtype: torch.dtype) -> View:
+    samples, groups, channels, *space = shape
+    return View.scratch(buffer, (samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
+
+
+def strip_width(channels: int, dtype: torch.dtype) -> int:
+    """How many channels one fetch takes."""
+    widest = ROW_BYTES // dtype.itemsize
+    if round_up(channels, widest) <= _STRIP_WASTE * round_up(channels, widest // 2):
+        return widest
+    return power_of_two(channels, widest // 4, widest // 2)
+
+
 @dataclass
 class Staging:
-    """Collects the copies and the scratch that one schedule needs."""
+    """Collects the copies and the scratch that one schedule needs.
+
+    TMA takes several times as long over a row that ends past its tensor, so a copy can be padded to whole strips.
+    """
 
     target: Target
-    any_channels: bool = False  # they stand for samples, whose number must not cost a binary
-    launches: list[Launch] = field(default_factory=list)
+    first_launches: list[Launch] = field(default_factory=list)  # they read no copy
+    copies: list[Copy] = field(default_factory=list)
     scratch: list[View] = field(default_factory=list)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.first_launches + copy(self.copies, self.target)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         self.scratch.append(View.scratch(f"staged{len(self.scratch)}", shape, dtype))
         return self.scratch[-1]
 
     def channels_last(self, shape: Sequence[int], dtype: torch.dtype) -> View:
-        samples, groups, channels, *space = shape
-        return self.allocate((samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
+        self.scratch.append(channels_last(f"staged{len(self.scratch)}", shape, dtype))
+        return self.scratch[-1]
 
-    def image(self, view: View) -> View:
+    def new_filter(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        filters, groups, channels, *space = shape
+        return self.allocate((groups, filters, *space, channels), dtype).permute(1, 0, 5, 2, 3, 4)
+
+    def image(self, view: View, multiple: int = 1) -> View:
         """It may come back with more channels, which hold zeros."""
-        if is_fetchable_image(view):
-            return view
+        return view if is_fetchable_image(view) else self.dense_image(view, multiple)
+
+    def dense_image(self, view: View, multiple: int = 1) -> View:
         samples, groups, channels, *space = view.shape
-        padded = round_up(channels, vector_length(view))
+        least = round_up(channels, vector_length(view))
+        padded = round_up(least, multiple) if multiple < 2 * least else least
         return self.copied(view, self.channels_last((samples, groups, padded, *space), view.dtype))
 
     def merged(self, views: Sequence[View], dims: Sequence[int]) -> list[View]:
@@ -108,12 +136,12 @@ class Staging:
 
         return [merge(view) for view in views]
 
-    def filter(self, view: View) -> View:
-        if is_fetchable_filter(view):
-            return view
+    def filter(self, view: View, multiple: int = 1) -> View:
         filters, groups, channels, *space = view.shape
-        scratch = self.allocate((groups, filters, *space, round_up(channels, vector_length(view))), view.dtype)
-        return self.copied(view, scratch.permute(1, 0, 5, 2, 3, 4))
+        if is_fetchable_filter(view) and not (self.copies and channels % multiple):  # one more copy is all but free
+            return view
+        padded = round_up(channels, max(multiple, vector_length(view)))
+        return self.copied(view, self.new_filter((filters, groups, padded, *space), view.dtype))
 
     def folded(self, view: View, axis: Axis, positions: int, channels: int) -> View:
         """An image in which each of `positions` has all the taps of `axis` as its channels. Neighbours overlap.
@@ -121,17 +149,20 @@ class Staging:
         The padding of that axis has to exist in memory. A filter folds likewise, to one position.
         """
 
-        def fold(row: View) -> View:
-            shape = (row.shape[0], 1, axis.taps * channels, *row.shape[3:5], positions)
+        def fold(row: View, length: int) -> View:
+            shape = (row.shape[0], 1, length, *row.shape[3:5], positions)
             return replace(row, shape=shape, strides=(*row.strides[:5], axis.stride * channels))
 
-        width = (positions - 1) * axis.stride + axis.taps
-        in_place = axis.pad == 0 and width <= view.shape[5] and view.shape[2] == view.strides[5] == channels
-        if in_place and view.strides[2] == 1 and is_fetchable(fold(view)):
-            return fold(view)
-        width = round_up(width, vector_length(view) // math.gcd(channels, vector_length(view)))
+        length, last_start = axis.taps * channels, (positions - 1) * axis.stride
+        is_whole = axis.pad == 0 and last_start + axis.taps <= view.shape[5]
+        is_dense = view.shape[2] == view.strides[5] == channels and view.strides[2] == 1
+        if is_whole and is_dense and is_fetchable(fold(view, length)):
+            return fold(view, length)
+        length = round_up(length, strip_width(length, view.dtype))
+        vector = vector_length(view) // math.gcd(channels, vector_length(view))
+        width = round_up(last_start + cdiv(length, channels), vector)
         scratch = self.channels_last((view.shape[0], 1, channels, *view.shape[3:5], width), view.dtype)
-        return fold(self.copied(view, scratch, axis.pad))
+        return fold(self.copied(view, scratch, Bands(start=-axis.pad)), length)
 
     def side_by_side(self, view: View, channels_last: bool) -> View:
         """With its channels contiguous, or else its last axis: what neighbouring threads read."""
@@ -140,6 +171,6 @@ class Staging:
             return view
         return self.copied(view, (self.channels_last if channels_last else self.allocate)(view.shape, view.dtype))
 
-    def copied(self, view: View, scratch: View, shift: int = 0) -> View:
-        self.launches += copy(view, scratch, self.target, shift, self.any_channels)
+    def copied(self, view: View, scratch: View, bands: Bands | None = None, channel_tile: int | None = None) -> View:
+        self.copies.append(Copy(view, scratch, bands, channel_tile))
         return scratch

@@ -111,11 +111,18 @@ def _fetch_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, ring:
 
 @gluon.constexpr_function
 def _store_layout(rows: int, columns: int, along_pixels: bool, vector: int, warps: int) -> Any:
-    lanes = min((columns if along_pixels else rows) // vector, 32)
-    if not along_pixels:
-        return gl.BlockedLayout([vector, 1], [lanes, 32 // lanes], [1, warps], [0, 1])
+    if not along_pixels:  # with more lanes along the channels, a thread has more pixels than registers for them
+        return gl.BlockedLayout([vector, 1], [8, 4], [1, warps], [0, 1])
+    lanes = min(columns // vector, 32)
     side_by_side = min(columns // (vector * lanes), warps)
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // side_by_side, side_by_side], [1, 0])
+
+
+@gluon.jit
+def _in_block(store: Store, blocks: gl.tuple, row: gl.tensor) -> Any:
+    """The position and the channel that a row of a tile stands for."""
+    d, h, w, k = unravel(row, (store.BLOCK_D, store.BLOCK_H, store.BLOCK_W, store.CHANNELS))
+    return (blocks[0] * store.BLOCK_D + d, blocks[1] * store.BLOCK_H + h, blocks[2] * store.BLOCK_W + w), k
 
 
 @gluon.jit
@@ -131,12 +138,7 @@ def _result_index(job: CorrelationJob, tile: gl.tensor, shape: Shape, layout: gl
     k = first_k + gl.arange(0, shape.ROWS, gl.SliceLayout(1, layout))[:, None]
     mask = (first_n + pixel < job.samples) & (k < job.filters)
     if job.store.CHANNELS:
-        d, h, w, k = unravel(k, (job.store.BLOCK_D, job.store.BLOCK_H, job.store.BLOCK_W, job.store.CHANNELS))
-        positions = (
-            positions[0] * job.store.BLOCK_D + d,
-            positions[1] * job.store.BLOCK_H + h,
-            positions[2] * job.store.BLOCK_W + w,
-        )
+        positions, k = _in_block(job.store, positions, k)
     at, mask = walk.result_positions(job.walks, phases, positions, mask)
     # Said this way, the compiler sees that a run of pixels is one aligned vector.
     return (first_n + pixel, g, k, at[0], at[1], at[2] // RUN * RUN + column % RUN if RUN > 1 else at[2]), mask
@@ -155,12 +157,17 @@ def _finish_correlation(job: CorrelationJob, tile: gl.tensor, shape: Shape, tota
     if job.epilogue.residual is not None:
         residual = gl.convert_layout(residual, total.type.layout)
     row += first_k
-    channel = row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
+    channel = g * job.store.CHANNELS + row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
     values = apply_epilogue(total, job.epilogue, channel, row < job.filters, residual).to(
         job.result.base.dtype.element_ty
     )
     if job.result_map is None:
         gl.store(address(job.result, (part,) + index), gl.convert_layout(values, layout), mask)
+    elif job.store.CHANNELS:
+        stage_result(outbox, values.permute(1, 0))
+        for place in gl.static_range(shape.ROWS // job.store.CHANNELS):
+            first_at = _in_block(job.store, corner, first_k + place * job.store.CHANNELS)[0]
+            send_box(job.result_map, (first_n,) + first_at + (g * job.store.CHANNELS,), outbox, place)
     else:
         first_at, _ = walk.result_positions(job.walks, phases, corner, True)
         stage_result(outbox, values.permute(1, 0))
@@ -197,6 +204,7 @@ class FilterGradientJob(NamedTuple):
     feature_channels: Any
     filters: Any
     last_filter: Any
+    first_strip: Any  # where the columns of `result` start among all
     columns: Any
     strips_per_tap: Any
     WIDTH: Any  # of a strip
@@ -216,7 +224,7 @@ def _fetch_filter_gradient(job: FilterGradientJob, tile: gl.tensor, shape: Shape
     strips = ()  # type: Any
     for strip in gl.static_range(STRIPS):
         # Past the last column, the last strip is fetched again: that is quicker than TMA's zeros.
-        place = gl.minimum(column_tile * STRIPS + strip, job.columns // WIDTH - 1)
+        place = job.first_strip + gl.minimum(column_tile * STRIPS + strip, job.columns // WIDTH - 1)
         t, r, s, block = unravel(place, (1, job.walks[1].TAPS, job.walks[2].TAPS, job.strips_per_tap))
         strips = strips + (((t, r, s), g * job.image_channels + block * WIDTH),)
     windows = walk.windows(job.walks, (0, 0, 0))

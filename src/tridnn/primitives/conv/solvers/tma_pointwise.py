@@ -13,18 +13,18 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
-from tridnn.primitives.conv.solvers import pointwise, staging
+from tridnn.primitives.conv.solvers import costs, pointwise, staging
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import SPACE, Correlation
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
-from tridnn.primitives.conv.solvers.tma import common_refusal
+from tridnn.primitives.conv.solvers.tma import common_refusal, order_of
 from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start
 from tridnn.tiles import indexing
 from tridnn.tiles.epilogue import apply_epilogue, device_epilogue
 from tridnn.tiles.hopper import Ring, Shape, Tile, claim, load_box, multiply, row_indices, send_box, stage_result
-from tridnn.tiles.indexing import NARROW_LIMIT, unravel
-
-_STRIP = 64  # pixels: the widest row that one TMA copy takes
+from tridnn.tiles.indexing import NARROW_LIMIT, unravel, vector_length
+from tridnn.tiles.overlap import starts_early
+from tridnn.tiles.sums import LONGEST_RUN
 
 
 class Job(NamedTuple):
@@ -109,54 +109,87 @@ class TmaPointwise:
         if reason := common_refusal(problem, target) or pointwise.refusal(problem):
             return reason
         form = Correlation.of(problem, target)
-        if any(image.dtype.itemsize != 2 for image in form.images) or "residual" in form.epilogue:
-            return "it takes 16-bit tensors, and no residual"
+        if form.result.dtype.itemsize != form.source.dtype.itemsize or "residual" in form.epilogue:
+            return "it takes no residual, and no result of another width"
+        if form.tf32 and form.source.shape[2] > LONGEST_RUN:
+            return "it cannot split a long sum"
         if None in map(_rows, form.images):
             return "each channel must be one contiguous row, of a multiple of 16 bytes"
         return None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        filters = Correlation.of(problem, target).weights.shape[0]
-        narrow, wide = [Config(64, 256), Config(64, 128)], [Config(128, 128), Config(128, 256)]
-        if filters <= 64:
-            return narrow
-        return wide + narrow if round_up(filters, 128) == round_up(filters, 64) else narrow + wide
+        form = Correlation.of(problem, target)
+        heights = (128, 64) if form.weights.shape[0] > 64 else (64,)
+        choices = [Config(filters, pixels) for filters in heights for pixels in (256, 128)]
+        choices = [each for each in choices if _tile(form, each).fits]
+        return sorted(choices, key=lambda choice: costs.microseconds([_work(form, choice, target)], 0, target))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
         form, stage = Correlation.of(problem, target), staging.Staging(target)
         source, result = map(_rows, form.images)
         assert source and result
         filters, _, channels = form.weights.shape[:3]
-        depth, fetched = power_of_two(channels, 16, 64), power_of_two(filters, 16, config.filters)
+        depth, strip, fetched = _depth(form), _strip_pixels(form), power_of_two(filters, 16, config.filters)
         exchanged = form.weights.permute(2, 1, 0, *SPACE)
-        if transposed := filters > 1 and staging.is_fetchable_filter(exchanged):
+        if transposed := filters > 1 and not form.tf32 and staging.is_fetchable_filter(exchanged):
             weights_map = staging.filter_map(exchanged, depth, fetched)
         else:
-            weights_map = staging.filter_map(stage.filter(form.weights), fetched, depth)
-        strips, filter_tiles = (source.shape[0], cdiv(source.shape[2], _STRIP)), cdiv(filters, config.filters)
+            weights_map = staging.filter_map(stage.filter(form.weights), fetched, depth, form.tf32)
         job = Job(
-            source_map=TensorMap(source, (1, depth, _STRIP), (1, 1, 1)),
+            source_map=TensorMap(source, (1, depth, strip), (1, 1, 1), form.tf32),
             weights_map=weights_map,
-            result_map=TensorMap(result, (1, config.filters, _STRIP), (1, 1, 1)),
+            result_map=TensorMap(result, (1, config.filters, strip), (1, 1, 1)),
             epilogue=device_epilogue(form.epilogue, form.activation, wide=False),
-            strips=strips,
-            filter_tiles=filter_tiles,
+            strips=(source.shape[0], cdiv(source.shape[2], strip)),
+            filter_tiles=cdiv(filters, config.filters),
             channels=channels,
             filters=filters,
             last_filter=last_tile_start(filters, config.filters),
-            STRIP=Constant(_STRIP),
+            STRIP=Constant(strip),
         )
-        tile, tiles = (
-            Tile(config.filters, config.pixels, 2),
-            cdiv(math.prod(strips) * _STRIP, config.pixels) * filter_tiles,
+        load = _work(form, config, target)
+        arguments = {"job": job, "tiles": load.tiles, "shape": load.tile.shape(depth, load.stages, (transposed, False))}
+        programs = min(load.tiles, target.multiprocessors)
+        launch = Launch(
+            tma_pointwise,
+            (programs,),
+            arguments,
+            load.tile.warps,
+            early_start=starts_early(stage.launches, programs, target),
         )
-        arguments = {
-            "job": job,
-            "tiles": tiles,
-            "shape": tile.shape(depth, tile.stages(2 * depth, target), (transposed, False)),
-        }
-        launch = Launch(tma_pointwise, (min(tiles, target.multiprocessors),), arguments, tile.warps, early_start=True)
-        return Schedule([*stage.launches, launch], TAP_BY_TAP, stage.scratch)
+        return Schedule([*stage.launches, launch], order_of(form) if form.tf32 else TAP_BY_TAP, stage.scratch)
+
+
+def _tile(form: Correlation, config: Config) -> Tile:
+    return Tile(config.filters, config.pixels, form.result.dtype.itemsize)
+
+
+def _strip_pixels(form: Correlation) -> int:
+    return staging.ROW_BYTES // form.source.dtype.itemsize
+
+
+def _depth(form: Correlation) -> int:
+    return power_of_two(form.source.shape[2], 16, _strip_pixels(form))
+
+
+def _work(form: Correlation, config: Config, target: Target) -> costs.Work:
+    (samples, _, channels, *image), filters = form.source.shape, form.weights.shape[0]
+    tile, depth_bytes = _tile(form, config), _depth(form) * form.source.dtype.itemsize
+    pixels = samples * round_up(math.prod(image), _strip_pixels(form))
+    pixel_tiles, filter_tiles = cdiv(pixels, config.pixels), cdiv(filters, config.filters)
+    return costs.Work(
+        tile,
+        tiles=pixel_tiles * filter_tiles,
+        steps=cdiv(channels, _depth(form)),
+        depth_bytes=depth_bytes,
+        fetches=(
+            costs.Fetch(config.pixels * depth_bytes // staging.ROW_BYTES, staging.ROW_BYTES, sharers=filter_tiles),
+            costs.Fetch(min(filters, config.filters), depth_bytes, sharers=pixel_tiles),
+        ),
+        stages=tile.stages(depth_bytes, target),
+        least_traffic=form.source.nbytes + form.result.nbytes,
+        part_bytes=0,
+    )
 
 
 def _rows(image: View) -> View | None:
@@ -164,7 +197,7 @@ def _rows(image: View) -> View | None:
     (merged,) = merge_into_last_axis([image], dims=(4, 3))
     samples, _, channels, depth, height, pixels = merged.shape
     strides = [merged.strides[dim] if merged.shape[dim] > 1 else pixels for dim in (0, 2)]
-    is_even = merged.aligned and all(size > 0 and size % 8 == 0 for size in (*strides, pixels))
+    is_even = merged.aligned and all(size > 0 and size % vector_length(image) == 0 for size in (*strides, pixels))
     if is_even and depth == height == merged.strides[5] == 1 and max(pixels, samples * pixels // 8) <= NARROW_LIMIT:
         return replace(merged, shape=(samples, channels, pixels), strides=(*strides, 1))
     return None

@@ -18,14 +18,14 @@ from tridnn.primitives.conv.solvers.forms import Axis, FilterGradient
 from tridnn.primitives.conv.solvers.parts import second_pass
 from tridnn.primitives.conv.solvers.tma import common_refusal
 from tridnn.primitives.conv.solvers.tma_kernels import FilterGradientJob, tma_filter_gradient
-from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start, strip_width
+from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start
 from tridnn.tiles.hopper import Tile
-from tridnn.tiles.indexing import hinted, needs_wide_indices, strided
+from tridnn.tiles.indexing import hinted, needs_wide_indices, strided, vector_length
+from tridnn.tiles.overlap import starts_early
 from tridnn.tiles.sums import LONGEST_RUN
 
 _BOX_PIXELS = 64
-_MAX_CONFIGS = 6
-_MAX_STRIPS = 4  # the fetching warp keeps each strip's tap in its few registers
+_MAX_STRIPS = 8  # the fetching warp keeps each strip's tap in its few registers
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Config:
     filters: int
     columns: int
     split: int = 1  # the boxes are dealt into this many shares, or into more if a share would be too long
+    whole: int = 0  # the first columns, which fill whole waves, and so need no split
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ class _Staged:
     form: FilterGradient  # its result keeps the narrow groups and the taps that the operands have merged and folded
     boxes: Boxes
     strip: int
-    members: int
+    members: int  # groups in a merged one
+    block: int  # positions of the feature map that stand as one
+    filters: int  # rows of a matrix
     folded_channels: int | None
+    stride: int  # along the last axis, before it was blocked
     launches: tuple[Launch, ...]
     scratch: tuple[View, ...]
 
@@ -51,7 +55,7 @@ class _Staged:
     def matrices(self) -> tuple[int, int, int]:
         """Groups, filters and columns."""
         columns = math.prod(axis.taps for axis in self.form.axes) * round_up(self.form.image.shape[2], self.strip)
-        return self.form.feature.shape[1], self.members * self.form.result.shape[0], columns
+        return self.form.feature.shape[1], self.filters, columns
 
 
 class TmaWeights:
@@ -64,54 +68,83 @@ class TmaWeights:
         return "Hopper's matrix instruction cannot transpose TF32 operands" if problem.tf32 else None
 
     def configs(self, problem: ConvProblem, target: Target) -> list[Config]:
-        staged = _stage(problem, target)
-        _, filters, columns = staged.matrices
-        widest = power_of_two(columns, staged.strip, _MAX_STRIPS * staged.strip)
-        widths = dict.fromkeys(max(widest // narrower, staged.strip) for narrower in (1, 2))
-        tiles = [Config(height, width) for height in (64, 128)[: 1 + (filters > 64)] for width in widths]
-        choices = [choice for tile in tiles for choice in _splits(staged, tile, target)]
-        choices.sort(key=lambda choice: costs.microseconds(work(staged, choice, target), target))
+        by_filters = {filters: _stage(problem, target, filters) for filters in (64, 128)}
+        heights = [filters for filters, staged in by_filters.items() if filters == 64 or staged.filters > 64]
+        tiles = [Config(height, width) for height in heights for width in _widths(by_filters[height])]
+        choices = [choice for tile in tiles for choice in _splits(by_filters[tile.filters], tile, target)]
+        choices.sort(key=lambda choice: _microseconds(by_filters[choice.filters], choice, target))
         # Each tile is two binaries. Beside the copies, a run of new lengths has room for one.
-        is_scarce = len(problem.geometry.stride) == 1 and staged.launches
-        usual = (
-            [(min(tiles[-1].filters, 128), min(widest, 128))] if is_scarce else [(t.filters, t.columns) for t in tiles]
-        )
-        best = next(choice for choice in choices if (choice.filters, choice.columns) in usual)
-        return list(dict.fromkeys([best, *choices]))[:_MAX_CONFIGS]
+        if len(problem.geometry.stride) == 1 and by_filters[64].launches:
+            largest = Config(heights[-1], _widths(by_filters[heights[-1]])[0])
+            best = next(each for each in choices if Config(each.filters, each.columns) == largest)
+            choices = list(dict.fromkeys([best, *choices]))
+        return choices[: costs.MAX_CONFIGS]
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        staged = _stage(problem, target)
+        staged = _stage(problem, target, config.filters)
         result, split = staged.form.result, _tiles(staged, config)[0]
-        order = (self.name, staged.boxes.extents, split)
-        if split == 1 and (matrices := _as_matrices(staged)):
-            return Schedule([*staged.launches, _launch(staged, config, target, matrices)], order, staged.scratch)
-        groups, _, columns = staged.matrices
-        # A merged group's members lie along its diagonal. With this gap after it, the next group's continue that line.
-        member = result.shape[0] * columns + (result.shape[2] if staged.members > 1 else 0)
-        group = staged.members * member
-        matrices = View((split, *staged.matrices), (groups * group, group, columns, 1), torch.float32, buffer="parts")
-        parts = replace(
-            matrices, shape=(split, *result.shape), strides=(groups * group, columns, member, *_within_row(staged))
-        )
-        launches = [*staged.launches, _launch(staged, config, target, matrices), *second_pass(parts, result, target)]
-        return Schedule(launches, order, [*staged.scratch, matrices])
+        order = (self.name, staged.boxes.extents, staged.block, split, config.whole)
+        if _is_two_pass(staged, config):
+            matrices, parts = _new_matrices(staged, split, torch.float32)
+            launches = [_launch(staged, config, target, matrices), *second_pass(parts, result, target)]
+            return Schedule([*staged.launches, *launches], order, [*staged.scratch, matrices])
+        scratch, last_pass = list(staged.scratch), []
+        if in_place := _as_matrices(staged):
+            matrices = in_place
+        else:
+            matrices, parts = _new_matrices(staged, 1, result.dtype)
+            scratch, last_pass = [*scratch, matrices], second_pass(parts, result, target)
+        columns = matrices.shape[3]
+        launches = [_launch(staged, replace(config, split=1), target, matrices.narrow(3, 0, config.whole or columns))]
+        if config.whole:
+            tail = matrices.narrow(3, config.whole, columns - config.whole)
+            scratch.append(parts := View.scratch("tail", (split, *tail.shape[1:]), torch.float32))
+            launches.append(_launch(staged, config, target, parts, config.whole))
+            launches += second_pass(parts.unsqueeze(1, 3), tail.unsqueeze(0, 2), target)
+        return Schedule([*staged.launches, *launches, *last_pass], order, scratch)
 
 
 @functools.lru_cache(maxsize=16)
-def _stage(problem: ConvProblem, target: Target) -> _Staged:
+def _stage(problem: ConvProblem, target: Target, height: int) -> _Staged:
     form, stage = FilterGradient.of(problem, target), staging.Staging(target)
-    filters, groups, channels = form.result.shape[:3]
-    members = rewrites.members_per_group(groups, max(filters, channels))
-    form = rewrites.shift_the_thinner(form) if groups == 1 else form
-    image, feature, axes = rewrites.regrouped(form.image, members), rewrites.regrouped(form.feature, members), form.axes
+    members = rewrites.members_per_group(form.result.shape[1], max(form.result.shape[0], form.result.shape[2]))
+    form = rewrites.shift_the_thinner(form) if form.result.shape[1] == 1 else form
+    image, feature = (rewrites.regrouped(view, members) for view in (form.image, form.feature))
+    form, filters, stride = replace(form, image=image, feature=feature), feature.shape[2], form.axes[2].stride
+    padded = round_up(filters, vector_length(feature))
+    if (block := rewrites.feature_block(form, padded, height)) > 1:
+        form, filters = rewrites.block_features(form, stage, padded, block), block * padded
+    feature, axes = form.feature, form.axes
     if folded := rewrites.folded_channels(image, axes[2]):
         image, axes = stage.folded(image, axes[2], feature.shape[5], folded), (*axes[:2], Axis())
-    strip = strip_width(image)
+    strip = staging.strip_width(image.shape[2], image.dtype)
     image, feature = stage.merged([image, feature], () if folded else staging.pointwise_dims(axes, image, feature))
-    image, feature = stage.image(image), stage.image(feature)
-    form = replace(form, image=image, feature=feature, axes=axes)
-    boxes = cut(tuple(map(Line, form.positions, (1, *(axis.stride for axis in axes)))), _BOX_PIXELS)
-    return _Staged(form, boxes, strip, members, folded, tuple(stage.launches), tuple(stage.scratch))
+    feature_strip = power_of_two(filters, 16) if filters < 64 else 1  # past that, the last tile overlaps instead
+    form = replace(form, image=stage.image(image, strip), feature=stage.image(feature, feature_strip), axes=axes)
+    boxes = cut(tuple(map(Line, form.positions, (1, *(axis.stride for axis in axes)))), _BOX_PIXELS, in_step=True)
+    work = (tuple(stage.launches), tuple(stage.scratch))
+    return _Staged(form, boxes, strip, members, block, filters, folded, stride, *work)
+
+
+def _is_two_pass(staged: _Staged, config: Config) -> bool:
+    """Whether all of the result is the sum of several parts."""
+    return not config.whole and _tiles(staged, config)[0] * staged.block > 1
+
+
+def _new_matrices(staged: _Staged, count: int, dtype: torch.dtype) -> tuple[View, View]:
+    """Scratch as the kernel writes it, [count, groups, filters, columns], and as the parts of the result in it.
+
+    A merged group's members lie along its diagonal, and so do a block's places. With a gap after each matrix, those of
+    the next continue that line.
+    """
+    result, (groups, filters, columns), within_row = staged.form.result, staged.matrices, _within_row(staged)
+    shift = result.shape[2] if staged.members > 1 else staged.stride * within_row[3] if staged.block > 1 else 0
+    pieces = staged.members * staged.block
+    piece = filters // pieces * columns + shift
+    matrices = View((count, groups, filters, columns), (groups * pieces * piece, pieces * piece, columns, 1), dtype)
+    strides = (groups * staged.members * piece, columns, piece, *within_row)
+    parts = View((count * staged.block, *result.shape), strides, dtype)
+    return replace(matrices, buffer="parts"), replace(parts, buffer="parts")
 
 
 def _within_row(staged: _Staged) -> tuple[int, ...]:
@@ -131,41 +164,66 @@ def _as_matrices(staged: _Staged) -> View | None:
     return replace(result, shape=(1, *staged.matrices), strides=(result.numel, filters * columns, columns, 1))
 
 
+def _widths(staged: _Staged) -> list[int]:
+    widest = power_of_two(staged.matrices[2], staged.strip, min(_MAX_STRIPS * staged.strip, 256))
+    return [*dict.fromkeys(max(widest // narrower, staged.strip) for narrower in (1, 2))]
+
+
 def _splits(staged: _Staged, tile: Config, target: Target) -> list[Config]:
     """Those that fill a few whole waves, with no share empty."""
-    least, *tiles = _tiles(staged, tile)
+    least, *others, column_tiles = _tiles(staged, tile)
     boxes = math.prod(staged.boxes.counts)
-    splits = {max(min(waves * target.multiprocessors // math.prod(tiles), boxes // 2), least) for waves in range(4)}
-    return [replace(tile, split=split) for split in sorted({cdiv(boxes, cdiv(boxes, split)) for split in splits})]
+
+    def filling(waves: int, column_tiles: int) -> Config:
+        most = max(min(waves * target.multiprocessors // (math.prod(others) * column_tiles), boxes // 2), least)
+        return replace(tile, split=cdiv(boxes, cdiv(boxes, most)))
+
+    found = [filling(waves, column_tiles) for waves in range(4)]
+    whole = costs.in_whole_waves(column_tiles, math.prod(others), target)
+    if whole and least == staged.block == 1 and (rest := filling(1, column_tiles - whole)).split > 1:
+        found.append(replace(rest, whole=whole * tile.columns))
+    return list(dict.fromkeys(found))
 
 
-def _tiles(staged: _Staged, config: Config) -> tuple[int, ...]:
-    groups, filters, columns = staged.matrices
+def _tiles(staged: _Staged, config: Config, columns: int | None = None) -> tuple[int, ...]:
+    groups, filters, all_columns = staged.matrices
     split = max(config.split, cdiv(math.prod(staged.boxes.counts) * _BOX_PIXELS, LONGEST_RUN))
-    return split, groups, cdiv(filters, config.filters), cdiv(columns, config.columns)
+    return split, groups, cdiv(filters, config.filters), cdiv(columns or all_columns, config.columns)
 
 
-def work(staged: _Staged, config: Config, target: Target) -> costs.Work:
-    form, tiles, (groups, filters, columns) = staged.form, _tiles(staged, config), staged.matrices
-    is_direct = tiles[0] == 1 and _as_matrices(staged) is not None
+def _microseconds(staged: _Staged, config: Config, target: Target) -> float:
+    pieces = [(config, staged.matrices[2] - config.whole), (Config(config.filters, config.columns), config.whole)]
+    launches = [_work(staged, each, columns, target) for each, columns in pieces if columns]
+    return costs.microseconds(launches, len(staged.launches), target)
+
+
+def _work(staged: _Staged, config: Config, columns: int, target: Target) -> costs.Work:
+    form, tiles, (groups, filters, all_columns) = staged.form, _tiles(staged, config, columns), staged.matrices
+    is_direct = tiles[0] * staged.block == 1
     tile = Tile(config.filters, config.columns, form.result.dtype.itemsize if is_direct else 4)
-    strips = config.columns // staged.strip + cdiv(min(filters, config.filters), 64)
+    strips, height = config.columns // staged.strip, power_of_two(filters, 16, config.filters)
+    taps = math.prod(axis.taps for axis in form.axes)
     return costs.Work(
         tile,
         tiles=math.prod(tiles),
         steps=cdiv(math.prod(staged.boxes.counts), tiles[0]),
         depth_bytes=2 * _BOX_PIXELS,
-        rows_fetched=strips * _BOX_PIXELS,
+        fetches=(
+            costs.Fetch.of_image(
+                form.image, strips * _BOX_PIXELS, staged.strip, sharers=tiles[2] * min(tiles[3], taps)
+            ),
+            costs.Fetch(cdiv(height, 64) * _BOX_PIXELS, 2 * min(height, 64), sharers=tiles[3]),
+        ),
         stages=tile.stages(2 * _BOX_PIXELS, target, exits_directly=tile.result_itemsize > 2),
-        least_traffic=form.image.nbytes + form.feature.nbytes,
+        least_traffic=(form.image.nbytes + form.feature.nbytes) * columns // all_columns,
         part_bytes=0 if is_direct else 4 * tiles[0] * groups * filters * columns,
     )
 
 
-def _launch(staged: _Staged, config: Config, target: Target, result: View) -> Launch:
-    form, boxes, tiles = staged.form, staged.boxes, _tiles(staged, config)
-    _, filters, columns = staged.matrices
-    by_tma = result.dtype.itemsize == 2 and result.aligned
+def _launch(staged: _Staged, config: Config, target: Target, result: View, first_column: int = 0) -> Launch:
+    (_, _, filters, columns), form, boxes = result.shape, staged.form, staged.boxes
+    tiles = _tiles(staged, config, columns)
+    by_tma = result.dtype.itemsize == 2 and result.aligned and result.strides[1] % 8 == 0
     image_steps = boxes.steps((1, *(axis.stride for axis in form.axes)))
     job = FilterGradientJob(
         image_map=staging.image_map(form.image, (*boxes.extents, staged.strip), image_steps),
@@ -183,6 +241,7 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View) -> La
         feature_channels=form.feature.shape[2],
         filters=filters,
         last_filter=last_tile_start(filters, config.filters),
+        first_strip=first_column // staged.strip,
         columns=hinted(columns, 8),
         strips_per_tap=cdiv(form.image.shape[2], staged.strip),
         WIDTH=Constant(staged.strip),
@@ -191,4 +250,10 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View) -> La
     shape = tile.shape(_BOX_PIXELS, tile.stages(2 * _BOX_PIXELS, target, exits_directly=not by_tma), (True, False))
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = min(math.prod(tiles), target.multiprocessors)
-    return Launch(tma_filter_gradient, (programs,), arguments, tile.warps, early_start=True)
+    return Launch(
+        tma_filter_gradient,
+        (programs,),
+        arguments,
+        tile.warps,
+        early_start=starts_early(staged.launches, programs, target),
+    )
