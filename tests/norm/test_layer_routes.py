@@ -100,7 +100,7 @@ def test_a_small_call_is_left_to_pytorch_unless_a_promise_is_in_force():
 
 def test_torch_compile(device):
     model = nn.Sequential(nn.GroupNorm(2, 8), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Softmax(1)).to(device)
-    model.insert(1, nn.InstanceNorm2d(8, track_running_stats=True))
+    model.insert(1, nn.InstanceNorm2d(8, track_running_stats=True, device=device))
     x = channels_last(torch.randn(3, 8, 4, 4, device=device))
     expected = results_and_gradients(model, [x])
     with tridnn.enable():

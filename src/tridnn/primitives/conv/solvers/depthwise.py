@@ -23,8 +23,8 @@ from tridnn.tiles.overlap import can_start_early
 
 _THREADS = 128
 _WARP = 32
-_MAX_TAPS = 64  # along the last axis, where they are unrolled
-_MAX_UNROLLED = 256  # multiply-adds: twice as many take over two seconds to compile
+_MAX_TAPS = 96  # along the last axis, where they are unrolled
+_MAX_UNROLLED = 256  # multiply-adds, unless a strip of 4 has more: twice as many take two seconds to compile
 _MAX_STRIDE = 16
 _SMALL_FILTER = 9  # taps: a thread takes all of such a filter at once
 
@@ -55,8 +55,10 @@ def _strip_lengths(problem: ConvProblem, axis: Axis, size: int, multiple: int) -
         return cdiv(size, length) * (length + axis.taps / 2 + 2) * (1 + 1 / vector)
 
     is_sequence = len(problem.geometry.stride) == 1
-    options = (8, 4) if is_sequence else (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, 14, 16)
-    fitting = dict.fromkeys(round_up(length, multiple) for length in options if length * axis.taps <= _MAX_UNROLLED)
+    along_rows = (14, 16, 28) if axis.taps >= 5 else (14, 16)  # the longest stores too little at a time for fewer taps
+    options = (8, 4) if is_sequence else (8, 7, 4) if is_channels_last(problem.x) else (8, 7, 4, *along_rows)
+    longest = max(_MAX_UNROLLED // axis.taps, 4)
+    fitting = dict.fromkeys(round_up(length, multiple) for length in options if length <= longest)
     return list(fitting) if is_sequence else sorted(fitting, key=cost)[:2]
 
 
@@ -83,11 +85,13 @@ class _Tiling:
             lanes, vectors = 1, [math.gcd(view.shape[5], vector_length(view)) for view in ends]
             if len(problem.geometry.stride) == 1:  # each width of vector is another binary
                 vectors = [vector if vector >= 4 else 1 for vector in (min(vectors),) * 2]
-        constants = (_THREADS * config.channels // lanes, lanes, groups, inputs, outputs, can_start_early(target))
-        shape, strip = Shape(*map(Constant, constants)), plan_strip(axis, backwards, config.strip, *vectors)
+        strip, vector = plan_strip(axis, backwards, config.strip, *vectors), math.gcd(config.channels, channels)
+        loaded = vector if lanes > 1 else min(strip.SOURCE_VECTOR.value, strip.RESULT_VECTOR.value)
+        sizes = (_THREADS * config.channels // lanes, lanes, groups, inputs, outputs)
+        shape = Shape(*map(Constant, (*sizes, target.is_nvidia and loaded > 1, can_start_early(target))))
         if lanes == 1:
             return _Tiling(shape, strip, channels, 1, 0)
-        return _Tiling(shape, strip, 1, cdiv(channels, lanes), math.gcd(config.channels, channels))
+        return _Tiling(shape, strip, 1, cdiv(channels, lanes), vector)
 
     def strided(self, view: View, wide: bool, vector: Constant | None = None) -> Strided:
         """The last stride is a constant, so that each load of a strip is an offset in its instruction."""

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     G: Any
     C: Any
     K: Any
+    PAIRS: Any  # a thread loads its values two to a register, and may unpack them in PTX
     EARLY_START: Any
 
 
@@ -65,7 +66,9 @@ def depthwise_correlation(
         step_d, step_h, c = unravel(step, (1, tl.maximum(windows[1].count, 1), SHAPE.C))
         at, is_read = walk.source_positions(walks, windows, (d, h, 0), (step_d, step_h, 0), is_owned, "zeros")
         index = (n, g, c, at[0], at[1], strip * STRIP.ADVANCE)
-        values = load_strip(source, index, walks[2].source_size, is_read, STRIP.SOURCE_STARTS, STRIP.SOURCE_VECTOR)
+        values = load_strip(
+            source, index, walks[2].source_size, is_read, STRIP.SOURCE_STARTS, STRIP.SOURCE_VECTOR, SHAPE.PAIRS
+        )
         tap = walk.taps(walks, windows, (step_d, step_h, 0))
         first_weight = address(weights, (k, g, c, tap[0], tap[1], 0))
         for s in tl.static_range(STRIP.TAPS):
@@ -123,13 +126,17 @@ def depthwise_filter_gradient(
         else:
             n, d, h, strip = unravel((team * steps + step) * rows[4] + member, strips)
         is_strip, index = is_owned & (n < strips[0]), (n, g, k, d, h, strip * STRIP.LENGTH)
-        gradients = load_strip(feature, index, walks[2].result_size, is_strip, STRIP.RESULT_STARTS, STRIP.RESULT_VECTOR)
+        gradients = load_strip(
+            feature, index, walks[2].result_size, is_strip, STRIP.RESULT_STARTS, STRIP.RESULT_VECTOR, SHAPE.PAIRS
+        )
         updated = ()  # type: Any
         for r in tl.static_range(TAP_ROWS):
             taps = (t, tap_tile * TAP_ROWS + r, 0)
             at, is_read = walk.source_positions(walks, windows, (d, h, 0), taps, is_strip, "zeros")
             index = (n, g, 0, at[0], at[1], strip * STRIP.ADVANCE)
-            values = load_strip(image, index, walks[2].source_size, is_read, STRIP.SOURCE_STARTS, STRIP.SOURCE_VECTOR)
+            values = load_strip(
+                image, index, walks[2].source_size, is_read, STRIP.SOURCE_STARTS, STRIP.SOURCE_VECTOR, SHAPE.PAIRS
+            )
             for s in tl.static_range(STRIP.TAPS):
                 total = totals[r * STRIP.TAPS + s]
                 for i in tl.static_range(STRIP.LENGTH):

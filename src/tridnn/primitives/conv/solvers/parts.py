@@ -86,7 +86,7 @@ def second_pass(
     epilogue |= {"residual": residual} if "residual" in epilogue else {}
     *outer, length = result.shape
     # Many parts come with few elements, so the work is spread across the parts instead.
-    at_once, area = (1, 512) if count <= 16 else (16, 32) if count <= 384 else (128, 8)
+    at_once, area = (1, 512) if count <= 16 else (8, 64) if count <= 384 else (128, 8)
     transposes = result.strides[5] != 1
     columns = fitting_tile(length, min(area, 32) if transposes else area)
     rows = (2 * area if transposes and at_once == 1 else area) // columns

@@ -46,7 +46,13 @@ def plan_strip(axis: Axis, backwards: bool, length: int, source_vector: int, res
 
 @triton.jit
 def load_strip(
-    tensor: Strided, index: tl.tuple, size: tl.tensor, mask: tl.tensor, STARTS: tl.tuple, VECTOR: tl.constexpr
+    tensor: Strided,
+    index: tl.tuple,
+    size: tl.tensor,
+    mask: tl.tensor,
+    STARTS: tl.tuple,
+    VECTOR: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> Any:
     """The values of a vector at each of STARTS along the last axis from `index`, with zeros outside its `size`."""
     first = address(tensor, index)
@@ -58,8 +64,19 @@ def load_strip(
         if STARTS[vector] < 0:
             is_inside &= index[5] + STARTS[vector] >= 0
         tile = tl.load(first + STARTS[vector] * tensor.strides[5], is_inside, 0.0)
-        values = values + _columns(tile.to(accumulator_type(tile.dtype)), VECTOR)
+        values = values + _columns(_widened(tile, PAIRS), VECTOR)
     return values
+
+
+@triton.jit
+def _widened(tile: tl.tensor, PAIRS: tl.constexpr) -> Any:
+    """Left to itself, NVIDIA's compiler spends three instructions on the two bf16 values of a register."""
+    if PAIRS and tile.dtype == tl.bfloat16:
+        UNPACK: tl.constexpr = "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }"
+        wide = tl.inline_asm_elementwise(UNPACK, "=r,=r,r", [tile], tl.float32, is_pure=True, pack=2)
+    else:
+        wide = tile.to(accumulator_type(tile.dtype))
+    return wide
 
 
 @triton.jit
