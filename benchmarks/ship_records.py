@@ -24,7 +24,7 @@ from tridnn.tuning import records, store
 TARGET = Target.named("sm_90")
 BATCH = 128
 # The general portable solvers are left out: they take a binary per layer to compile, and seldom win on Hopper.
-SOLVERS = ("depthwise", "tma_pointwise", "pointwise", "tma")
+SOLVERS = ("depthwise", "tma_pointwise", "pointwise", "tma", "tma_across_batch")
 
 PROBLEMS = list(
     dict.fromkeys(

@@ -41,6 +41,7 @@ SWEEPS = {
     "strided lengths": ((512, 512, 3), {"padding": 1, "stride": 2}, lambda step: (2, 512, 93 + 7 * step)),
     "thin lengths": ((1, 32, 7), {"padding": 3}, lambda step: (1, 32, 930 + 70 * step)),
     "batch sizes": ((256, 256, 3, 3), {"padding": 1}, lambda step: (step, 256, 14, 14)),
+    "wide batch sizes": ((512, 512, 3, 3), {"padding": 1}, lambda step: (step, 512, 7, 7)),
     "strided batch sizes": ((64, 3, 7, 7), {"padding": 3, "stride": 2}, lambda step: (step, 3, 224, 224)),
 }
 

@@ -39,6 +39,7 @@ LAYERS = {
     "tf32 ragged batch": "tf32 x=35x3x4x5:last w=8x3x3x3:last padding=1",
     "tf32 pointwise": "tf32 x=2x132x5x5:last w=128x132x1x1:last",
     "tf32 rows": "tf32 x=2x40x6x6 w=72x40x1x1 bias=72",
+    "tf32 odd rows": "tf32 x=3x10x37 w=6x10x1",
     "tf32 bands": "tf32 x=3x64x13x4:last w=64x32x3x2:last stride=2,1 dilation=2,1 padding=2,1 groups=2",
     "thin pointwise": "bf16 x=2x24x5x5:last w=144x24x1x1:last",
     "tf32 thin": "tf32 x=2x2x30 w=5x2x7 padding=3 bias=5",

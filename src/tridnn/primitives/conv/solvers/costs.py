@@ -1,6 +1,6 @@
 """How long a TMA kernel takes, closely enough to rank its configs with no timing run.
 
-The rates were fitted to what `find` measures on Hopper; docs/performance.md says how near the ranking comes.
+The rates were fitted to the times of each config on an H100; docs/performance.md says how near the ranking comes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Fetch(NamedTuple):
     row_bytes: int
     sharers: int  # tiles that fetch the same
     ragged: float = 0  # the share of rows that end past their tensor
-    straddling: bool = False  # rows do not start on a multiple of their length
+    straddling: bool = False  # rows share cache lines with others of the step
 
     @staticmethod
     def of_image(image: View, pixels: int, strip: int, sharers: int) -> Fetch:
@@ -50,21 +50,21 @@ class Work(NamedTuple):
 class Rates(NamedTuple):
     """Microseconds. Products and fetches slow down as more multiprocessors share the power and the L2 cache."""
 
-    product: float = 0.26  # 128 by 128 by 128 bytes
-    crowded_product: float = 0.086
-    narrow_product: float = 0.01  # more, for each further instruction that 256 columns take
-    row: float = 0.00059
-    ragged_row: float = 0.001
-    straddling_row: float = 0.0005
-    crowded_fetch: float = 0.005  # a kilobyte
-    unshared_fetch: float = 0.001  # more, for a kilobyte that no other tile fetches
-    latency: float = 0.81  # of a fetch, which the stages in flight share
-    tile: float = 0.55
-    store: float = 0.63  # 32 KiB
-    scattered_store: float = 0.89
-    traffic: float = 0.32  # a megabyte
+    product: float = 0.23  # 128 by 128 by 128 bytes
+    crowded_product: float = 0.092
+    narrow_product: float = 0.018  # more, for each further instruction that 256 columns take
+    row: float = 0.00053
+    ragged_row: float = 0.00089
+    straddling_row: float = 0.00063
+    crowded_fetch: float = 0.0054  # a kilobyte
+    unshared_fetch: float = 0.0046  # more, for a kilobyte that no other tile fetches
+    latency: float = 0.87  # of a fetch, which the stages in flight share
+    tile: float = 0.4
+    store: float = 0.64  # 32 KiB
+    scattered_store: float = 1.8
+    traffic: float = 0.34  # a megabyte
     launch: float = 2.0
-    part_traffic: float = 0.47
+    part_traffic: float = 0.55
 
 
 RATES = Rates()

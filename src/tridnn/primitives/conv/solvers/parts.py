@@ -106,7 +106,7 @@ def second_pass(
         "EARLY_START": can_start_early(target),
     }
     programs = cdiv(math.prod(outer), rows) * cdiv(length, columns)
-    return chunked(Launch(sum_parts, (programs,), arguments), target, wide)  # late: see tiles/overlap.py
+    return chunked(Launch(sum_parts, (programs,), arguments), target, wide)  # never early: see starts.py
 
 
 def _by_rows_of_first(first: View, second: View, *others: View | None) -> list[View]:

@@ -19,14 +19,16 @@ def is_pointwise(problem: ConvProblem) -> bool:
     return is_still and problem.geometry.groups == 1
 
 
-def refusal(problem: ConvProblem) -> str | None:
-    geometry = problem.geometry
+def layout_refusal(problem: ConvProblem) -> str | None:
     if not is_pointwise(problem) or is_channels_last(problem.x) or is_channels_last(problem.y):
         return "it is for 1x1 filters on channels-first tensors, with no stride, padding or groups"
-    vector = 8 if len(geometry.stride) == 1 else 4
-    if math.prod(problem.x.shape[2:]) % vector:
-        return f"it needs a multiple of {vector} positions"
     return None
+
+
+def refusal(problem: ConvProblem) -> str | None:
+    vector = 8 if len(problem.geometry.stride) == 1 else 4
+    is_ragged = math.prod(problem.x.shape[2:]) % vector > 0
+    return layout_refusal(problem) or (f"it needs a multiple of {vector} positions" if is_ragged else None)
 
 
 class Pointwise(Gather):

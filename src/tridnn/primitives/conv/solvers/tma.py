@@ -11,6 +11,7 @@ from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import rewrites, staging
 from tridnn.primitives.conv.solvers.forms import Correlation
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
+from tridnn.primitives.conv.solvers.starts import with_starts
 from tridnn.primitives.conv.solvers.tma_choice import configs
 from tridnn.primitives.conv.solvers.tma_schedule import Config, Staged
 from tridnn.tiles.indexing import NARROW_LIMIT
@@ -48,7 +49,7 @@ class Tma:
         return configs({filters: _stage(problem, target, filters) for filters in (64, 128)}, target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        return _stage(problem, target, config.filters).schedule(config, target)
+        return with_starts(_stage(problem, target, config.filters).schedule(config, target), problem)
 
 
 def order_of(form: Correlation) -> Hashable:
@@ -60,5 +61,7 @@ def _stage(problem: ConvProblem, target: Target, filters: int) -> Staged:
     given, stage = Correlation.of(problem, target), staging.Staging(target)
     form = rewrites.fold_taps(rewrites.widen(given, stage, filters), stage)
     order = TAP_BY_TAP if form is given and not form.tf32 else order_of(form)
-    depth = staging.strip_width(form.source.shape[2], problem.dtype)
+    channels, widest = form.source.shape[2], staging.ROW_BYTES // problem.dtype.itemsize
+    # Where the last strip is ragged at either width, the wider takes fewer fetches.
+    depth = widest if channels > widest and channels % (widest // 2) else staging.strip_width(channels, problem.dtype)
     return Staged.of(form, stage, order, depth, is_sequence=len(problem.geometry.stride) == 1)

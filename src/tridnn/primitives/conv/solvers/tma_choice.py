@@ -23,7 +23,7 @@ def configs(by_filters: Mapping[int, Staged], target: Target) -> list[Config]:
     heights = [filters for filters, staged in by_filters.items() if filters == 64 or _fills_128(staged.direct.form)]
     choices = [choice for filters in heights for choice in _choices(by_filters[filters], filters, target)]
     choices.sort(key=lambda choice: _microseconds(by_filters[choice.filters], choice, target))
-    best = next(choice for choice in choices if _is_usual(by_filters[choice.filters].direct, choice))
+    best = min(choices, key=lambda choice: not _is_usual(by_filters[choice.filters].direct, choice))
     unsplit = min(choices, key=lambda choice: choice.split)  # the order that other solvers may share
     return list(dict.fromkeys([best, *choices[: costs.MAX_CONFIGS], unsplit]))
 
@@ -64,7 +64,7 @@ def _is_usual(staged: Staged, config: Config) -> bool:
     if config.split > 1:
         filters, _, *terms = staged.form.weights.shape
         large = (128, 128) if filters > 64 else (64, 256)
-        return (tile == large and math.prod(terms) > _LONG_SUM) or tile == (64, 64)
+        return math.prod(terms) > _LONG_SUM if tile == large else tile == (64, 64) and math.prod(terms) <= LONGEST_RUN
     if _stores_channels(result):
         return tile != (64, 64) or not staged.before
     filters = staged.form.weights.shape[0]

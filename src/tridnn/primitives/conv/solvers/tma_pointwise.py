@@ -17,13 +17,13 @@ from tridnn.primitives.conv.solvers import costs, pointwise, staging
 from tridnn.primitives.conv.solvers.copies import merge_into_last_axis
 from tridnn.primitives.conv.solvers.forms import SPACE, Correlation
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
+from tridnn.primitives.conv.solvers.starts import with_starts
 from tridnn.primitives.conv.solvers.tma import common_refusal, order_of
 from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start
 from tridnn.tiles import indexing
 from tridnn.tiles.epilogue import apply_epilogue, device_epilogue
 from tridnn.tiles.hopper import Ring, Shape, Tile, claim, load_box, multiply, row_indices, send_box, stage_result
 from tridnn.tiles.indexing import NARROW_LIMIT, unravel, vector_length
-from tridnn.tiles.overlap import starts_early
 from tridnn.tiles.sums import LONGEST_RUN
 
 
@@ -122,6 +122,8 @@ class TmaPointwise:
         heights = (128, 64) if form.weights.shape[0] > 64 else (64,)
         choices = [Config(filters, pixels) for filters in heights for pixels in (256, 128)]
         choices = [each for each in choices if _tile(form, each).fits]
+        if form.tf32 and len(problem.geometry.stride) == 1:  # the solver for odd lengths leaves room for one binary
+            return choices
         return sorted(choices, key=lambda choice: costs.microseconds([_work(form, choice, target)], 0, target))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
@@ -155,9 +157,10 @@ class TmaPointwise:
             (programs,),
             arguments,
             load.tile.warps,
-            early_start=starts_early(stage.launches, programs, target),
+            early_start=True,
         )
-        return Schedule([*stage.launches, launch], order_of(form) if form.tf32 else TAP_BY_TAP, stage.scratch)
+        order = order_of(form) if form.tf32 else TAP_BY_TAP
+        return with_starts(Schedule([*stage.launches, launch], order, stage.scratch), problem)
 
 
 def _tile(form: Correlation, config: Config) -> Tile:

@@ -14,12 +14,13 @@ from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import pointwise, staging
 from tridnn.primitives.conv.solvers.copies import Bands
 from tridnn.primitives.conv.solvers.forms import SPACE, Axis, Correlation, FilterGradient
+from tridnn.primitives.conv.solvers.starts import with_starts
 from tridnn.primitives.conv.solvers.tma import common_refusal
 from tridnn.primitives.conv.solvers.tma_choice import configs
 from tridnn.primitives.conv.solvers.tma_schedule import Config, Staged
 from tridnn.tiles.indexing import NARROW_LIMIT, vector_length
 
-_LEAST_BATCH = 16
+_LEAST_BATCH = 4
 _THIN_CHANNELS = 128
 _DEPTH = staging.ROW_BYTES // 4  # samples in one step of their sum
 
@@ -34,10 +35,11 @@ class TmaPointwiseWeights:
     version = 1
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        if reason := common_refusal(problem, target) or pointwise.refusal(problem):
+        if reason := common_refusal(problem, target) or pointwise.layout_refusal(problem):
             return reason
         pixels = math.prod(problem.x.shape[2:])
-        if pixels % vector_length(problem.x) or pixels > NARROW_LIMIT // 2:
+        is_padded = problem.tf32 and len(problem.geometry.stride) == 1  # any other solver would copy them too
+        if (pixels % vector_length(problem.x) and not is_padded) or pixels > NARROW_LIMIT // 2:
             return "each channel must be a multiple of 16 bytes, and under 2^30 pixels"
         return None
 
@@ -45,7 +47,7 @@ class TmaPointwiseWeights:
         return configs(dict.fromkeys((64, 128), _stage_rows(problem, target)), target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        return _stage_rows(problem, target).schedule(config, target)
+        return with_starts(_stage_rows(problem, target).schedule(config, target), problem)
 
 
 @functools.lru_cache(maxsize=16)
@@ -90,7 +92,7 @@ class TmaAcrossBatch:
         return configs(dict.fromkeys((64, 128), _stage_across_batch(problem, target)), target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        return _stage_across_batch(problem, target).schedule(config, target)
+        return with_starts(_stage_across_batch(problem, target).schedule(config, target), problem)
 
 
 @functools.lru_cache(maxsize=16)

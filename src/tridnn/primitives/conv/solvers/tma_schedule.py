@@ -19,7 +19,6 @@ from tridnn.primitives.conv.solvers.tma_kernels import CorrelationJob, Store, tm
 from tridnn.tiles.epilogue import device_epilogue
 from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import hinted, needs_wide_indices, strided, vector_length
-from tridnn.tiles.overlap import late, starts_early
 
 _SHARE_MULTIPLE = 64  # channels
 _SHORT_ROW = 64  # positions
@@ -82,7 +81,7 @@ class Staged:
                 launches += second_pass(parts, form.result, target, form.epilogue, form.activation)
         if self.detour and (config.split == 1 or config.whole):
             scratch.append(self.detour)
-            launches += map(late, copy([Copy(self.detour, self.form.result)], target))
+            launches += copy([Copy(self.detour, self.form.result)], target)
         return Schedule(launches, (self.order, config.split, config.whole) if config.split > 1 else self.order, scratch)
 
     @property
@@ -212,9 +211,7 @@ def _launch(staged: Staged, config: Config, target: Target, output: Correlation)
     )
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
     programs = _programs(math.prod(tiles), math.prod(form.phases), target)
-    return Launch(
-        tma_correlation, (programs,), arguments, tile.warps, early_start=starts_early(staged.before, programs, target)
-    )
+    return Launch(tma_correlation, (programs,), arguments, tile.warps, early_start=True)
 
 
 def _programs(tiles: int, phases: int, target: Target) -> int:

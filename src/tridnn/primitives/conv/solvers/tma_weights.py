@@ -16,12 +16,12 @@ from tridnn.primitives.conv.solvers import costs, rewrites, staging, walk
 from tridnn.primitives.conv.solvers.boxes import Boxes, Line, cut
 from tridnn.primitives.conv.solvers.forms import Axis, FilterGradient
 from tridnn.primitives.conv.solvers.parts import second_pass
+from tridnn.primitives.conv.solvers.starts import with_starts
 from tridnn.primitives.conv.solvers.tma import common_refusal
 from tridnn.primitives.conv.solvers.tma_kernels import FilterGradientJob, tma_filter_gradient
 from tridnn.primitives.conv.solvers.tma_schedule import last_tile_start
 from tridnn.tiles.hopper import Tile
 from tridnn.tiles.indexing import hinted, needs_wide_indices, strided, vector_length
-from tridnn.tiles.overlap import starts_early
 from tridnn.tiles.sums import LONGEST_RUN
 
 _BOX_PIXELS = 64
@@ -73,35 +73,34 @@ class TmaWeights:
         tiles = [Config(height, width) for height in heights for width in _widths(by_filters[height])]
         choices = [choice for tile in tiles for choice in _splits(by_filters[tile.filters], tile, target)]
         choices.sort(key=lambda choice: _microseconds(by_filters[choice.filters], choice, target))
-        # Each tile is two binaries. Beside the copies, a run of new lengths has room for one.
-        if len(problem.geometry.stride) == 1 and by_filters[64].launches:
-            largest = Config(heights[-1], _widths(by_filters[heights[-1]])[0])
-            best = next(each for each in choices if Config(each.filters, each.columns) == largest)
-            choices = list(dict.fromkeys([best, *choices]))
-        return choices[: costs.MAX_CONFIGS]
+        best = min(choices, key=lambda choice: not _is_usual(problem, by_filters[64], choice))
+        return list(dict.fromkeys([best, *choices[: costs.MAX_CONFIGS]]))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Config) -> Schedule:
-        staged = _stage(problem, target, config.filters)
-        result, split = staged.form.result, _tiles(staged, config)[0]
-        order = (self.name, staged.boxes.extents, staged.block, split, config.whole)
-        if _is_two_pass(staged, config):
-            matrices, parts = _new_matrices(staged, split, torch.float32)
-            launches = [_launch(staged, config, target, matrices), *second_pass(parts, result, target)]
-            return Schedule([*staged.launches, *launches], order, [*staged.scratch, matrices])
-        scratch, last_pass = list(staged.scratch), []
-        if in_place := _as_matrices(staged):
-            matrices = in_place
-        else:
-            matrices, parts = _new_matrices(staged, 1, result.dtype)
-            scratch, last_pass = [*scratch, matrices], second_pass(parts, result, target)
-        columns = matrices.shape[3]
-        launches = [_launch(staged, replace(config, split=1), target, matrices.narrow(3, 0, config.whole or columns))]
-        if config.whole:
-            tail = matrices.narrow(3, config.whole, columns - config.whole)
-            scratch.append(parts := View.scratch("tail", (split, *tail.shape[1:]), torch.float32))
-            launches.append(_launch(staged, config, target, parts, config.whole))
-            launches += second_pass(parts.unsqueeze(1, 3), tail.unsqueeze(0, 2), target)
-        return Schedule([*staged.launches, *launches, *last_pass], order, scratch)
+        return with_starts(_schedule(_stage(problem, target, config.filters), config, target), problem)
+
+
+def _schedule(staged: _Staged, config: Config, target: Target) -> Schedule:
+    result, split = staged.form.result, _tiles(staged, config)[0]
+    order = (TmaWeights.name, staged.boxes.extents, staged.block, split, config.whole)
+    if _is_two_pass(staged, config):
+        matrices, parts = _new_matrices(staged, split, torch.float32)
+        launches = [_launch(staged, config, target, matrices), *second_pass(parts, result, target)]
+        return Schedule([*staged.launches, *launches], order, [*staged.scratch, matrices])
+    scratch, last_pass = list(staged.scratch), []
+    if in_place := _as_matrices(staged):
+        matrices = in_place
+    else:
+        matrices, parts = _new_matrices(staged, 1, result.dtype)
+        scratch, last_pass = [*scratch, matrices], second_pass(parts, result, target)
+    columns = matrices.shape[3]
+    launches = [_launch(staged, replace(config, split=1), target, matrices.narrow(3, 0, config.whole or columns))]
+    if config.whole:
+        tail = matrices.narrow(3, config.whole, columns - config.whole)
+        scratch.append(parts := View.scratch("tail", (split, *tail.shape[1:]), torch.float32))
+        launches.append(_launch(staged, config, target, parts, config.whole))
+        launches += second_pass(parts.unsqueeze(1, 3), tail.unsqueeze(0, 2), target)
+    return Schedule([*staged.launches, *launches, *last_pass], order, scratch)
 
 
 @functools.lru_cache(maxsize=16)
@@ -124,6 +123,15 @@ def _stage(problem: ConvProblem, target: Target, height: int) -> _Staged:
     boxes = cut(tuple(map(Line, form.positions, (1, *(axis.stride for axis in axes)))), _BOX_PIXELS, in_step=True)
     work = (tuple(stage.launches), tuple(stage.scratch))
     return _Staged(form, boxes, strip, members, block, filters, folded, stride, *work)
+
+
+def _is_usual(problem: ConvProblem, staged: _Staged, config: Config) -> bool:
+    """Each tile is two binaries. Beside the copies, a run of new batches has room for two, and of lengths for one."""
+    if not staged.launches:
+        return True
+    if len(problem.geometry.stride) == 1:
+        return (config.filters, config.columns) == (power_of_two(staged.filters, 64, 128), _widths(staged)[0])
+    return config.filters == 128 or staged.filters % 256 > 0
 
 
 def _is_two_pass(staged: _Staged, config: Config) -> bool:
@@ -203,15 +211,15 @@ def _work(staged: _Staged, config: Config, columns: int, target: Target) -> cost
     tile = Tile(config.filters, config.columns, form.result.dtype.itemsize if is_direct else 4)
     strips, height = config.columns // staged.strip, power_of_two(filters, 16, config.filters)
     taps = math.prod(axis.taps for axis in form.axes)
+    image = costs.Fetch.of_image(form.image, strips * _BOX_PIXELS, staged.strip, sharers=tiles[2] * min(tiles[3], taps))
+    overlaps = config.columns > form.image.shape[2] and form.axes[2].taps > form.axes[2].stride == 1
     return costs.Work(
         tile,
         tiles=math.prod(tiles),
         steps=cdiv(math.prod(staged.boxes.counts), tiles[0]),
         depth_bytes=2 * _BOX_PIXELS,
         fetches=(
-            costs.Fetch.of_image(
-                form.image, strips * _BOX_PIXELS, staged.strip, sharers=tiles[2] * min(tiles[3], taps)
-            ),
+            image._replace(straddling=image.straddling or overlaps),
             costs.Fetch(cdiv(height, 64) * _BOX_PIXELS, 2 * min(height, 64), sharers=tiles[3]),
         ),
         stages=tile.stages(2 * _BOX_PIXELS, target, exits_directly=tile.result_itemsize > 2),
@@ -255,5 +263,5 @@ def _launch(staged: _Staged, config: Config, target: Target, result: View, first
         (programs,),
         arguments,
         tile.warps,
-        early_start=starts_early(staged.launches, programs, target),
+        early_start=True,
     )
