@@ -9,8 +9,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, Structure, addressof, byref, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -92,16 +93,15 @@ class _MapSlot:
     """A CUtensorMap, which follows its tensor from address to address."""
 
     def __init__(self, described: TensorMap) -> None:
-        self._described, self._address = described, 0
+        self._described, self.address = described, 0
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.map = (ctypes.c_char * _MAP_BYTES).from_buffer(self._storage, -addressof(self._storage) % _MAP_BYTES)
 
-    def point_at(self, address: int) -> None:
-        if address != self._address:
-            replace = _driver().cuTensorMapReplaceAddress
-            status = replace(self.map, c_void_p(address)) if self._address else self._encode(address)
+    def move_to(self, address: int) -> None:
+        replace = _driver().cuTensorMapReplaceAddress
+        if status := replace(self.map, c_void_p(address)) if self.address else self._encode(address):
             _check(status, "describing a tensor to TMA")
-            self._address = address
+        self.address = address
 
     def _encode(self, address: int) -> int:
         view, steps, rank = self._described.view, self._described.steps, len(self._described.box)
@@ -124,21 +124,40 @@ class _MapSlot:
         )
 
 
-class Parameters:
-    """A launch's arguments as the driver takes them. Only the addresses change from call to call."""
+class Operands:
+    """The pointers and tensor maps of some launches. Each is kept once, so a call has few to rewrite."""
 
-    def __init__(self, launch: Launch, binary: Any) -> None:
-        self._pointers: list[tuple[c_uint64, str, int]] = []
-        self._maps: list[tuple[_MapSlot, str, int]] = []
+    def __init__(self, launches: Iterable[Launch]) -> None:
+        leaves = [leaf for launch in launches for leaf in run_time_leaves(launch)]
+        self._places = list({(leaf.buffer, leaf.byte_offset) for leaf in leaves if isinstance(leaf, View)})
+        self._pointers = (c_uint64 * len(self._places))()
+        self._store = functools.partial(struct.Struct(f"{len(self._places)}Q").pack_into, self._pointers, 0)
+        self._slots = {leaf: _MapSlot(leaf) for leaf in leaves if isinstance(leaf, TensorMap)}
+        self._maps = [(slot, leaf.view.buffer, leaf.view.byte_offset) for leaf, slot in self._slots.items()]
+
+    def pointer(self, view: View) -> c_uint64:
+        return c_uint64.from_buffer(self._pointers, 8 * self._places.index((view.buffer, view.byte_offset)))
+
+    def map(self, described: TensorMap) -> Any:
+        return self._slots[described].map
+
+    def point_at(self, buffers: Mapping[str, int]) -> None:
+        self._store(*[buffers[buffer] + offset for buffer, offset in self._places])
+        for slot, buffer, offset in self._maps:
+            if (address := buffers[buffer] + offset) != slot.address:
+                slot.move_to(address)
+
+
+class Parameters:
+    """A launch's arguments as the driver takes them. Only those in `operands` change from call to call."""
+
+    def __init__(self, launch: Launch, binary: Any, operands: Operands) -> None:
         self._values: list[Any] = []
         for leaf in run_time_leaves(launch):
             if isinstance(leaf, View):
-                self._values.append(c_uint64())
-                self._pointers.append((self._values[-1], leaf.buffer, leaf.byte_offset))
+                self._values.append(operands.pointer(leaf))
             elif isinstance(leaf, TensorMap):
-                slot, view = _MapSlot(leaf), leaf.view
-                self._maps.append((slot, view.buffer, view.byte_offset))
-                self._values += [slot.map, *map(c_int32, view.shape), *map(c_int64, view.strides)]
+                self._values += [operands.map(leaf), *map(c_int32, leaf.view.shape), *map(c_int64, leaf.view.strides)]
             elif isinstance(leaf, Integer):
                 self._values.append((c_int64 if type_name(leaf) == "i64" else c_int32)(leaf.value))
             elif isinstance(leaf, float):
@@ -149,37 +168,43 @@ class Parameters:
             raise KernelError(f"{launch.name}: this Triton passes arguments in a way that tridnn does not know")
         self.addresses = (c_void_p * len(self._values))(*map(addressof, self._values))
 
-    def point_at(self, buffers: Mapping[str, int]) -> None:
-        for pointer, buffer, offset in self._pointers:
-            pointer.value = buffers[buffer] + offset
-        for slot, buffer, offset in self._maps:
-            slot.point_at(buffers[buffer] + offset)
+
+def _config(launch: Launch, binary: Any) -> _Config:
+    flags = {_COOPERATIVE: launch.cooperative, _PROGRAMMATIC_SERIALIZATION: launch.early_start}
+    attributes = [_Attribute(flag, (1,)) for flag, wanted in flags.items() if wanted]
+    return _Config(
+        grid=(*launch.grid, 1, 1)[:3],
+        block=(32 * binary.metadata.num_warps, 1, 1),
+        shared_bytes=binary.metadata.shared,
+        attributes=(_Attribute * len(flags))(*attributes),
+        attribute_count=len(attributes),
+    )
 
 
 class CudaLauncher:
-    def __init__(self, launch: Launch, binary: Any, device_index: int) -> None:
-        self._device_index, self._doing = device_index, f"launching {launch.name}"
-        self._function, self._parameters = _load(binary, device_index), Parameters(launch, binary)
-        flags = {_COOPERATIVE: launch.cooperative, _PROGRAMMATIC_SERIALIZATION: launch.early_start}
-        attributes = [_Attribute(flag, (1,)) for flag, wanted in flags.items() if wanted]
-        self._config = _Config(
-            grid=(*launch.grid, 1, 1)[:3],
-            block=(32 * binary.metadata.num_warps, 1, 1),
-            shared_bytes=binary.metadata.shared,
-            attributes=(_Attribute * len(flags))(*attributes),
-            attribute_count=len(attributes),
-        )
-        self._lock = threading.Lock()  # the parameters and the config are rewritten by every call
-        self._launch = functools.partial(
-            _driver().cuLaunchKernelEx, byref(self._config), self._function, self._parameters.addresses, None
-        )
+    """Makes all the launches of a schedule, each given with its binary."""
+
+    def __init__(self, compiled: Sequence[tuple[Launch, Any]], device_index: int) -> None:
+        self._device_index, self._operands = device_index, Operands(launch for launch, _ in compiled)
+        self._parameters = [Parameters(*each, self._operands) for each in compiled]
+        self._configs, self._stream = [_config(*each) for each in compiled], 0
+        self._calls: list[tuple[Callable[[], int], str]] = []
+        for (launch, binary), parameters, config in zip(compiled, self._parameters, self._configs, strict=True):
+            arguments = (byref(config), _load(binary, device_index), parameters.addresses, None)
+            call = functools.partial(_driver().cuLaunchKernelEx, *arguments)
+            self._calls += [(call, f"launching {launch.name}")] * launch.repeats
+        self._lock = threading.Lock()  # the operands and the configs are rewritten by every call
 
     def __call__(self, buffers: Mapping[str, int], stream: int) -> None:
         if not _this_thread.has_context:
             _ensure_context(self._device_index)
             _this_thread.has_context = True
         with self._lock:
-            self._parameters.point_at(buffers)
-            self._config.stream = stream
-            if status := self._launch():
-                _check(status, self._doing)
+            self._operands.point_at(buffers)
+            if stream != self._stream:
+                for config in self._configs:
+                    config.stream = stream
+                self._stream = stream
+            for call, doing in self._calls:
+                if status := call():
+                    _check(status, doing)

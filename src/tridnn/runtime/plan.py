@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -28,16 +29,11 @@ _compiled: set[tuple[Signature, Target]] = set()  # these need no threads, which
 def launchers(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
     for launch in launches:
         validate_launch(launch, target_of(device))
-    built = zip(launches, _build(launches, device), strict=True)
-    return [launcher for launch, launcher in built for _ in range(launch.repeats)]
-
-
-def _build(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
     # Each backend is imported only where it runs: they need Triton, and the interpreter needs NumPy.
     if device.type != "cuda":
         from tridnn.runtime.interpreter import interpret
 
-        return [functools.partial(interpret, launch) for launch in launches]
+        return [functools.partial(interpret, launch) for launch in launches for _ in range(launch.repeats)]
 
     from tridnn.runtime.compiler import compile_kernel
     from tridnn.runtime.cuda import CudaLauncher
@@ -51,7 +47,9 @@ def _build(launches: Sequence[Launch], device: torch.device) -> list[Launcher]:
     compiled = [(launch, compile_kernel(each, target)) for launch, each in zip(launches, signatures, strict=True)]
     _compiled.update(new)
     with torch.cuda.device(device):
-        return [HipLauncher(*each) if target.is_amd else CudaLauncher(*each, device.index) for each in compiled]
+        if target.is_amd:
+            return [each for launch, binary in compiled for each in [HipLauncher(launch, binary)] * launch.repeats]
+        return [CudaLauncher(compiled, device.index)]
 
 
 def _check_allocated(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
@@ -112,12 +110,12 @@ class Plan:
 
     def new_outputs(self, count: int | None = None) -> list[Tensor]:
         """All of them, or the first `count`."""
-        return [self._empty(*layout) for layout in self._output_layouts[:count]]
+        return list(starmap(self._allocator(), self._output_layouts[:count]))
 
-    def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _allocator(self) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
         if self._gpu is not None and self._gpu == torch._C._cuda_getDevice():
-            return _empty_strided_cuda(shape, strides, dtype)  # Inductor's way, in a third of the time
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            return _empty_strided_cuda  # Inductor's way, in a third of the time
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor | None = None) -> None:
         """Launches without `check`, for callers that chose this plan by these very tensors."""
@@ -126,7 +124,7 @@ class Plan:
             _check_allocated(self._operand_names, (*inputs, *outputs))
         if self._scratch_offsets:
             if workspace is None:
-                workspace = self._empty((self.workspace_bytes,), (1,), torch.uint8)
+                workspace = self._allocator()((self.workspace_bytes,), (1,), torch.uint8)
             start = workspace.data_ptr()
             for name, offset in self._scratch_offsets:
                 buffers[name] = start + offset

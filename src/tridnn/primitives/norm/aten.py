@@ -5,6 +5,7 @@ A function whose name ends in `call` gives the arguments that `ops` takes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,24 +18,27 @@ from tridnn.planner.layers import Operand, is_channels_last, runs_eagerly
 from tridnn.primitives.norm import functions, ops
 from tridnn.primitives.norm.problem import Normalization
 
+_layer = functools.lru_cache(maxsize=256)(Normalization)  # quicker to make, and to find again in a plan's key
+
 
 def _check_dtypes(x: Tensor, *parameters: Operand) -> None:
     """We take any mixture, and PyTorch does not."""
+    allowed = (torch.float32, x.dtype) if x.itemsize == 2 else (x.dtype,)
     for each in parameters:
-        if each is not None and each.dtype != x.dtype and (each.dtype != torch.float32 or x.itemsize != 2):
+        if each is not None and each.dtype not in allowed:
             raise InvalidArgumentError(f"a parameter is {each.dtype}, and the input {x.dtype}")
 
 
 def batch_norm_call(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -> tuple[Any, ...]:
     mean, variance, training, momentum, eps = rest
     _check_dtypes(x, weight, bias, mean, variance)
-    layer = Normalization("batch", 1, eps, momentum) if training else Normalization("running", 1, eps)
+    layer = _layer("batch", 1, eps, momentum) if training else _layer("running", 1, eps)
     return layer, x, weight, bias, None, mean, variance
 
 
 def batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
-    y, *saved = ops.forward(*batch_norm_call(*arguments))
-    return y, *(saved or [y.new_empty(0, dtype=arguments[3].dtype)] * 2)
+    found = ops.forward(*batch_norm_call(*arguments))
+    return tuple(found) if len(found) > 1 else (*found, *[found[0].new_empty(0, dtype=arguments[3].dtype)] * 2)
 
 
 def cudnn_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
@@ -43,7 +47,7 @@ def cudnn_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
 
 def batch_norm_backward_call(dy: Tensor, x: Tensor, weight: Operand, *rest: Any) -> tuple[Any, ...]:
     running_mean, running_var, mean, invstd, training, eps, wanted = rest
-    layer = Normalization("batch" if training else "running", 1, eps, parameter_gradients=wanted[1] or wanted[2])
+    layer = _layer("batch" if training else "running", 1, eps, parameter_gradients=wanted[1] or wanted[2])
     if training:
         return layer, x, weight, None, None, None, None, dy, mean, invstd
     return layer, x, weight, None, None, running_mean, running_var, dy, None, None
@@ -113,4 +117,4 @@ def whole_instance_norm(x: Tensor, weight: Operand, bias: Operand, *rest: Any) -
 
 
 def _wanted(found: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Operand, ...]:
-    return tuple(found[place] if is_wanted else None for place, is_wanted in enumerate(wanted))
+    return found[0] if wanted[0] else None, found[1] if wanted[1] else None, found[2] if wanted[2] else None
