@@ -43,7 +43,7 @@ def print_table(fast, deterministic):
 
 
 def draw(rows, path):
-    figure, by_family = Figure(figsize=(8, 3.8), layout="tight"), families()
+    figure, by_family = Figure(figsize=(10, 3.8), layout="tight"), families()
     axes, ticks = figure.subplots(), (0.7, 1, 1.5, 2, 3, 5, 10, 20)
     for shift, (direction, marker) in enumerate(DIRECTIONS.items(), start=-1):
         ratios = [speedups(rows, problems, direction) for problems in by_family.values()]
@@ -55,7 +55,7 @@ def draw(rows, path):
     axes.set_yticks(range(len(by_family)), by_family)
     axes.minorticks_off()
     axes.invert_yaxis()
-    axes.legend()
+    axes.legend(loc="upper right", fontsize=8)
     figure.savefig(path, dpi=110)
 
 
