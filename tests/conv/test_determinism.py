@@ -54,6 +54,13 @@ def test_the_order_ignores_alignment_and_multiprocessors(arch):
         assert order_of(problem, replace(TARGETS[arch], multiprocessors=14), deterministic=True) == order, problem
 
 
+def test_the_order_ignores_gaps_in_the_result():
+    layer = "bf16 x=2x32x64x64 w=32x32x3x3 padding=1"
+    problems = (problem_of(f"{layer} {y}", "forward") for y in ("", "y=2x32x64x64:262144,8192,128,2"))
+    dense, gapped = (runnable(problem, "sm_90", deterministic=True)[0] for problem in problems)
+    assert dense.schedule.order == gapped.schedule.order
+
+
 @pytest.mark.parametrize("arch", TARGETS)
 def test_under_batch_invariant_the_order_ignores_the_batch(arch):
     for problem in problems_for(arch):

@@ -26,7 +26,6 @@ _THIN_BYTES = 32  # of channels: so few waste most of a fetch
 _THIN_FILTERS = 16
 _LARGE_SAMPLE = 64 * 64  # positions: under that, blocks would leave too few tiles
 _MAX_BLOCK_STRIDE = 4
-_DIMS = (2, 1, 0)
 
 
 class Placement(NamedTuple):
@@ -110,16 +109,16 @@ def regrouped(image: View, members: int) -> View:
     return replace(image, shape=(samples, groups // members, members * channels, *space), strides=strides)
 
 
-def widen(form: Correlation, stage: Staging, width: int) -> Correlation:
+def widen(form: Correlation, stage: Staging, width: int, channels_last: bool) -> Correlation:
     """Brings the filters of a group towards `width`, in two ways. The weights may come back with more channels.
 
     Narrow groups become one, whose filter is block-diagonal. And a block of neighbouring results becomes one position
     with more filters, which shares its reads. Walked backwards, the phases of a stride are such a block, and the walk
-    turns into a forward one.
+    turns into a forward one. The block sets the order of the sum, so of the result's strides only its format counts.
     """
     filters, groups, channels = form.weights.shape[:3]
     members = members_per_group(groups, max(filters, channels))
-    block, weights = _block(form, members * filters, width), form.weights
+    block, weights = _block(form, members * filters, width, channels_last), form.weights
     if block != (1, 1, 1):
         axes, placements = zip(*map(_blocked_axis, form.axes, block, (form.backwards,) * 3), strict=True)
         form = replace(form, axes=axes, backwards=False, block=block)
@@ -131,7 +130,7 @@ def widen(form: Correlation, stage: Staging, width: int) -> Correlation:
     return replace(form, weights=weights).with_images([regrouped(image, members) for image in form.images])
 
 
-def _block(form: Correlation, filters: int, width: int) -> tuple[int, ...]:
+def _block(form: Correlation, filters: int, width: int, channels_last: bool) -> tuple[int, ...]:
     if max(form.phases) > 1 and (filters > _THIN_FILTERS or form.weights.shape[1] > 1):
         return (1, 1, 1)
     block = list(form.phases)
@@ -144,10 +143,10 @@ def _block(form: Correlation, filters: int, width: int) -> tuple[int, ...]:
 
     is_large = width > WIDTH or math.prod(form.result.shape[3:]) >= _LARGE_SAMPLE
     while 2 * filters * math.prod(block) <= width and is_large:
-        if not (useful := [dim for dim in _DIMS if saving(dim) <= 0.8]):
+        if not (useful := [dim for dim in (2, 1, 0) if saving(dim) <= 0.8]):
             break
         # A channels-first result is stored in vectors only if its rows stay whole.
-        block[min(useful, key=lambda dim: (dim == 2 and form.result.strides[5] == 1, saving(dim)))] *= 2
+        block[min(useful, key=lambda dim: (dim == 2 and not channels_last, saving(dim)))] *= 2
     return tuple(block)
 
 
@@ -185,11 +184,8 @@ def fold_taps(form: Correlation, stage: Staging) -> Correlation:
 def shift_the_thinner(form: FilterGradient) -> FilterGradient:
     """The image is read once per tap. With a stride of 1 the feature map can take its place, if that is thinner."""
     filters, _, channels = form.result.shape[:3]
-    if (
-        filters >= min(channels, WIDTH)
-        or form.result.shape[3:] == (1, 1, 1)
-        or any(axis.stride > 1 for axis in form.axes)
-    ):
+    is_read_once = form.result.shape[3:] == (1, 1, 1)
+    if filters >= min(channels, WIDTH) or is_read_once or any(axis.stride > 1 for axis in form.axes):
         return form
     axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in form.axes)
     result = form.result.permute(2, 1, 0, 3, 4, 5).flip(3).flip(4).flip(5)

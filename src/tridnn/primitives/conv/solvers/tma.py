@@ -9,7 +9,7 @@ from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
 from tridnn.primitives.conv.problem import ConvProblem
 from tridnn.primitives.conv.solvers import rewrites, staging
-from tridnn.primitives.conv.solvers.forms import Correlation
+from tridnn.primitives.conv.solvers.forms import Correlation, is_channels_last
 from tridnn.primitives.conv.solvers.gather import TAP_BY_TAP
 from tridnn.primitives.conv.solvers.starts import with_starts
 from tridnn.primitives.conv.solvers.tma_choice import configs
@@ -59,7 +59,8 @@ def order_of(form: Correlation) -> Hashable:
 @functools.lru_cache(maxsize=16)
 def _stage(problem: ConvProblem, target: Target, filters: int) -> Staged:
     given, stage = Correlation.of(problem, target), staging.Staging(target)
-    form = rewrites.fold_taps(rewrites.widen(given, stage, filters), stage)
+    (result,) = problem.outputs.values()
+    form = rewrites.fold_taps(rewrites.widen(given, stage, filters, is_channels_last(result)), stage)
     order = TAP_BY_TAP if form is given and not form.tf32 else order_of(form)
     channels, widest = form.source.shape[2], staging.ROW_BYTES // problem.dtype.itemsize
     # Where the last strip is ragged at either width, the wider takes fewer fetches.
