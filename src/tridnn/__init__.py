@@ -51,7 +51,7 @@ finally:
     if _was_collecting:
         _gc.enable()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvProblem",
