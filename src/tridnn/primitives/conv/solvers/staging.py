@@ -79,9 +79,14 @@ def channels_last(buffer: str, shape: Sequence[int], dtype: torch.dtype) -> View
     return View.scratch(buffer, (samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
 
 
+def row_length(dtype: torch.dtype) -> int:
+    """The elements of the widest row."""
+    return ROW_BYTES // dtype.itemsize
+
+
 def strip_width(channels: int, dtype: torch.dtype) -> int:
     """How many channels one fetch takes."""
-    widest = ROW_BYTES // dtype.itemsize
+    widest = row_length(dtype)
     if round_up(channels, widest) <= _STRIP_WASTE * round_up(channels, widest // 2):
         return widest
     return power_of_two(channels, widest // 4, widest // 2)

@@ -62,7 +62,7 @@ def _stage(problem: ConvProblem, target: Target, filters: int) -> Staged:
     (result,) = problem.outputs.values()
     form = rewrites.fold_taps(rewrites.widen(given, stage, filters, is_channels_last(result)), stage)
     order = TAP_BY_TAP if form is given and not form.tf32 else order_of(form)
-    channels, widest = form.source.shape[2], staging.ROW_BYTES // problem.dtype.itemsize
+    channels, widest = form.source.shape[2], staging.row_length(problem.dtype)
     # Where the last strip is ragged at either width, the wider takes fewer fetches.
     depth = widest if channels > widest and channels % (widest // 2) else staging.strip_width(channels, problem.dtype)
     return Staged.of(form, stage, order, depth, is_sequence=len(problem.geometry.stride) == 1)

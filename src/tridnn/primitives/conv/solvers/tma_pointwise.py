@@ -131,7 +131,8 @@ class TmaPointwise:
         source, result = map(_rows, form.images)
         assert source and result
         filters, _, channels = form.weights.shape[:3]
-        depth, strip, fetched = _depth(form), _strip_pixels(form), power_of_two(filters, 16, config.filters)
+        depth, strip = _depth(form), staging.row_length(form.source.dtype)
+        fetched = power_of_two(filters, 16, config.filters)
         exchanged = form.weights.permute(2, 1, 0, *SPACE)
         if transposed := filters > 1 and not form.tf32 and staging.is_fetchable_filter(exchanged):
             weights_map = staging.filter_map(exchanged, depth, fetched)
@@ -152,13 +153,7 @@ class TmaPointwise:
         load = _work(form, config, target)
         arguments = {"job": job, "tiles": load.tiles, "shape": load.tile.shape(depth, load.stages, (transposed, False))}
         programs = min(load.tiles, target.multiprocessors)
-        launch = Launch(
-            tma_pointwise,
-            (programs,),
-            arguments,
-            load.tile.warps,
-            early_start=True,
-        )
+        launch = Launch(tma_pointwise, (programs,), arguments, load.tile.warps, early_start=True)
         order = order_of(form) if form.tf32 else TAP_BY_TAP
         return with_starts(Schedule([*stage.launches, launch], order, stage.scratch), problem)
 
@@ -167,18 +162,14 @@ def _tile(form: Correlation, config: Config) -> Tile:
     return Tile(config.filters, config.pixels, form.result.dtype.itemsize)
 
 
-def _strip_pixels(form: Correlation) -> int:
-    return staging.ROW_BYTES // form.source.dtype.itemsize
-
-
 def _depth(form: Correlation) -> int:
-    return power_of_two(form.source.shape[2], 16, _strip_pixels(form))
+    return power_of_two(form.source.shape[2], 16, staging.row_length(form.source.dtype))
 
 
 def _work(form: Correlation, config: Config, target: Target) -> costs.Work:
     (samples, _, channels, *image), filters = form.source.shape, form.weights.shape[0]
     tile, depth_bytes = _tile(form, config), _depth(form) * form.source.dtype.itemsize
-    pixels = samples * round_up(math.prod(image), _strip_pixels(form))
+    pixels = samples * round_up(math.prod(image), staging.row_length(form.source.dtype))
     pixel_tiles, filter_tiles = cdiv(pixels, config.pixels), cdiv(filters, config.filters)
     return costs.Work(
         tile,

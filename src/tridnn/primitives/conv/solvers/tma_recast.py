@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from tridnn.core.integers import cdiv, round_up
 from tridnn.core.schedule import Schedule, View
 from tridnn.core.target import Target
@@ -22,7 +24,7 @@ from tridnn.tiles.indexing import NARROW_LIMIT, vector_length
 
 _LEAST_BATCH = 4
 _THIN_CHANNELS = 128
-_DEPTH = staging.ROW_BYTES // 4  # samples in one step of their sum
+_DEPTH = staging.row_length(torch.float32)  # samples in one step of their sum
 
 
 class TmaPointwiseWeights:
@@ -58,7 +60,7 @@ def _stage_rows(problem: ConvProblem, target: Target) -> Staged:
     samples, pixels = source.shape[5], source.shape[2]
     axes = (Axis(), Axis(), Axis(samples))
     correlation = Correlation(source, weights, form.result, axes, tf32=form.tf32)
-    depth = staging.ROW_BYTES // problem.dtype.itemsize
+    depth = staging.row_length(problem.dtype)
     split_dim = 2 if pixels >= 64 * samples else 5  # whichever has more shares to give
     return Staged.of(
         correlation, stage, (TmaPointwiseWeights.name, split_dim), depth, is_sequence=True, split_dim=split_dim

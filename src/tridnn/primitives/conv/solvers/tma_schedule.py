@@ -113,7 +113,7 @@ class Staged:
             for count, axis, size in zip(positions, form.axes, form.source.shape[3:], strict=True)
         ]
         store_cost = math.prod(form.phases) / cdiv(form.source.shape[2], self.depth)
-        best_width = staging.ROW_BYTES // form.result.dtype.itemsize if form.result.strides[5] == 1 else 1
+        best_width = staging.row_length(form.result.dtype) if form.result.strides[5] == 1 else 1
         return cut((Line(samples), *lines), config.pixels, store_cost, best_width)
 
     def tiles(self, config: Config) -> tuple[int, ...]:
