@@ -240,6 +240,12 @@ bool describe(const c10::IValue& value, Key& key, Tensors& tensors) {
     key.add({0, value.isInt() ? value.toInt() : value.toBool()});
   } else if (value.isDouble()) {
     key.add({1, c10::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isString()) {
+    const std::string& text = value.toStringRef();
+    key.add({2, static_cast<int64_t>(text.size())});
+    const size_t start = key.words.size();
+    key.words.resize(start + text.size() / sizeof(int64_t) + 1);
+    std::memcpy(&key.words[start], text.data(), text.size());
   } else if (value.isList()) {
     key.add(value.toListRef().size());
     for (const c10::IValue& item : value.toListRef()) {
@@ -278,7 +284,7 @@ class Front final : public c10::OperatorKernel {
       if (const auto found = cache.replays.find(key.bytes()); found != cache.replays.end()) replay = found->second;
     }
     if (replay && !replay->program) return pytorch_.callBoxed(op, keys, stack);
-    if (replay && run(replay, arguments, tensors, stack)) return;
+    if (replay && run(replay, op.schema(), arguments, tensors, stack)) return;
     tensors.clear();
     const auto restore = c10::make_scope_exit([outer = pending] { pending = outer; });
     pending = is_known ? &miss : nullptr;
@@ -286,8 +292,8 @@ class Front final : public c10::OperatorKernel {
   }
 
  private:
-  static bool run(const std::shared_ptr<Replay>& replay, c10::ArrayRef<c10::IValue> arguments, const Tensors& given,
-                  c10::Stack* stack) {
+  static bool run(const std::shared_ptr<Replay>& replay, const c10::FunctionSchema& schema,
+                  c10::ArrayRef<c10::IValue> arguments, const Tensors& given, c10::Stack* stack) {
     const Program& program = *replay->program;
     Tensors sources;
     for (const int place : replay->tensors) sources.push_back(place < 0 ? at::Tensor() : given[place]);
@@ -297,12 +303,18 @@ class Front final : public c10::OperatorKernel {
     const c10::DeviceGuard on_device(program.device);
     if (!program.run(sources, scalars, nullptr)) return false;
 
-    torch::jit::drop(*stack, arguments.size());
+    Tensors results;
     for (const auto& result : replay->results) {
       const int* output = std::get_if<int>(&result);
-      stack->emplace_back(!output       ? program.allocate(std::get<Layout>(result))
-                          : *output < 0 ? at::Tensor()
-                                        : sources[replay->tensors.size() + *output]);
+      results.push_back(!output       ? program.allocate(std::get<Layout>(result))
+                        : *output < 0 ? at::Tensor()
+                                      : sources[replay->tensors.size() + *output]);
+    }
+    torch::jit::drop(*stack, arguments.size());
+    if (schema.returns().front().type()->kind() == c10::TypeKind::ListType) {
+      stack->emplace_back(c10::List<at::Tensor>(at::TensorList(results)));
+    } else {
+      for (at::Tensor& result : results) stack->emplace_back(std::move(result));
     }
     const std::lock_guard lock(cache.mutex);
     if (replay->uncounted_calls++ == 0) cache.uncounted.push_back(replay);
@@ -325,7 +337,8 @@ std::unique_ptr<torch::Library> register_front(const std::string& name, const st
   const c10::DispatchKey key = c10::parseDispatchKey(key_name);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   auto front = std::make_unique<Front>(site, scalar_mask, op.getComputedKernelForDispatchKey(key), std::move(pytorch));
-  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  const std::string owner = name.substr(0, name.find("::"));
+  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, owner, key, __FILE__, __LINE__);
   Silence silence;  // to override a kernel is the point
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   library->impl((overload.empty() ? name : name + "." + overload).c_str(),
