@@ -150,8 +150,8 @@ def test_a_flop_counter_learns_a_formula(monkeypatch):
 
 
 def test_the_dispatcher():
-    assert compat.aten_argument_names("_softmax") == ["self", "dim", "half_to_float"]
-    assert compat.has_kernel("convolution", "CPU") and not compat.has_kernel("cudnn_batch_norm", "CPU")
+    assert compat.argument_names("aten::_softmax") == ["self", "dim", "half_to_float"]
+    assert compat.has_kernel("aten::convolution", "CPU") and not compat.has_kernel("aten::cudnn_batch_norm", "CPU")
     assert compat.key_set("AutogradCPU").has(torch.DispatchKey.AutogradCPU)
     library = torch.library.Library("tridnn_test", "DEF")
     library.define("probe() -> int")

@@ -36,7 +36,7 @@ def test_models_built_before_and_after_are_routed_until_disable(device):
 
 def test_disable_leaves_the_dispatcher_as_it_was():
     def registrations():
-        return [torch._C._dispatch_dump(f"aten::{route.operator}") for route in ROUTES]
+        return [torch._C._dispatch_dump(route.operator) for route in ROUTES]
 
     before = registrations()
     tridnn.enable()

@@ -51,7 +51,9 @@ def entered(driver, monkeypatch):
     """Enables tridnn, and lists the operators whose Python override is entered."""
     seen, serve = [], fronts.Site.serve
     monkeypatch.setattr(
-        fronts.Site, "serve", lambda site, *rest: seen.append(site.route.operator) or serve(site, *rest)
+        fronts.Site,
+        "serve",
+        lambda site, *rest: seen.append(site.route.operator.removeprefix("aten::")) or serve(site, *rest),
     )
     tridnn.enable()
     return seen

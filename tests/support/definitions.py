@@ -23,4 +23,5 @@ ACTIVATIONS = {
     "softplus": functional.softplus,
     "softplus,beta:2.5": lambda x: functional.softplus(x, 2.5),
     "abs": torch.abs,
+    "hardswish": functional.hardswish,
 }

@@ -14,8 +14,10 @@ import triton.language as tl
 
 from tridnn.core.schedule import TensorMap
 from tridnn.core.target import Target
+from tridnn.kernels import hopper
 from tridnn.kernels.pdl import pdl_wait
 from tridnn.ops.conv.solvers.sm90 import conv1x1, fprop_kernel, wgrad_kernel
+from tridnn.ops.conv_norm.solvers import kernels as conv_norm_kernels
 from tridnn.runtime import interpreter
 
 SMALL_HOPPER = Target("sm_90", 6, 227 * 1024)
@@ -74,6 +76,29 @@ def row_indices(acc):
     return acc, tl.arange(0, acc.shape[0])[:, None]
 
 
+def load_epilogue_smem(descriptor, corner, smem):
+    assert smem.arrived == len(smem.loads), "two loads would race"
+    smem.loads.append(descriptor.load(corner))
+
+
+def wait_epilogue_smem(smem, load, loads):
+    assert load == smem.arrived == len(smem.loads) - 1, "it would wait for the wrong phase"
+    smem.arrived, smem.expected = load + 1, loads
+
+
+def read_epilogue_smem(smem, like, chunk=0):
+    assert smem.arrived == len(smem.loads)
+    return _tensor(smem.loads[-1].split(int(like.shape[1]))[chunk].T.contiguous())
+
+
+def narrowed(values, dtype):
+    return values.to(dtype)
+
+
+def _tensor(values):
+    return tl.tensor(interpreter._Handle(values.numpy(), tl.float32), tl.block_type(tl.float32, list(values.shape)))
+
+
 def write_epilogue_smem(epilogue_smem, values):
     epilogue_smem.values = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
 
@@ -82,7 +107,7 @@ def store_box(descriptor, corner, epilogue_smem, strip=0):
     descriptor.store(corner, epilogue_smem.values.split(descriptor.box[-1], dim=1)[strip])
 
 
-def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, epilogue):
+def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, epilogue, prefetch=None):
     assert shape.STAGES >= 2
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         pipeline = SimpleNamespace(a=[], b=[], full=[0])
@@ -96,8 +121,11 @@ def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, 
             a = torch.nn.functional.pad(a, (0, 0, 0, shape.BLOCK_M - len(a)), value=math.nan)
             for term in range(0, shape.BLOCK_K, 16):
                 acc += a[:, term : term + 16] @ b[term : term + 16]
-        handle = interpreter._Handle(acc.numpy(), tl.float32)
-        epilogue(job, tile, shape, tl.tensor(handle, tl.block_type(tl.float32, list(acc.shape))), SimpleNamespace())
+        epilogue_smem = SimpleNamespace(loads=[], arrived=0, expected=0)
+        if prefetch:
+            prefetch(job, tile, shape, epilogue_smem)
+        epilogue(job, tile, shape, _tensor(acc), epilogue_smem)
+        assert len(epilogue_smem.loads) == epilogue_smem.arrived == epilogue_smem.expected
 
 
 class PlainLanguage:
@@ -106,6 +134,7 @@ class PlainLanguage:
     BlockedLayout = SliceLayout = to_linear_layout = staticmethod(lambda *arguments: None)
     arange = staticmethod(lambda start, stop, layout: tl.arange(start, stop))
     convert_layout = staticmethod(lambda values, layout, assert_trivial=False: values)
+    full_like = staticmethod(lambda like, value: tl.full(like.shape, value, like.dtype))
     num_warps = staticmethod(lambda: 4)
 
     def __getattr__(self, name):
@@ -124,7 +153,9 @@ def emulate(monkeypatch):
     monkeypatch.setattr(interpreter, "_argument", argument)
     monkeypatch.setattr(pdl_wait, "fn", start_at_once)
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    for module in (conv1x1, fprop_kernel, wgrad_kernel):
+    monkeypatch.setattr(hopper, "gl", PlainLanguage())
+    stand_ins = (acquire_stage, load_box, row_indices, narrowed, store_box, persistent_gemm)
+    for module in (conv1x1, fprop_kernel, wgrad_kernel, conv_norm_kernels):
         monkeypatch.setattr(module, "gl", PlainLanguage())
-        for stand_in in (acquire_stage, load_box, row_indices, write_epilogue_smem, store_box, persistent_gemm):
+        for stand_in in (*stand_ins, load_epilogue_smem, wait_epilogue_smem, read_epilogue_smem, write_epilogue_smem):
             monkeypatch.setattr(module, stand_in.__name__, stand_in, raising=False)

@@ -104,9 +104,5 @@ def _pytorch_without_search() -> Iterator[None]:
 
 def rehearse(op: Op[T, A], tensors: T, attrs: A) -> Tensors:
     """For `prepare`: PyTorch's values in our outputs. So later calls, backward too, are those that will really come."""
-    layouts = op.infer(tensors, attrs).values()
     with _pytorch_without_search(), torch.no_grad():
-        outputs = [tensors[0].new_empty_strided(*layout[:2], dtype=layout.dtype).zero_() for layout in layouts]
-        for output, values in zip(outputs, op.eager(tensors, attrs), strict=False):
-            output.copy_(values)
-    return outputs
+        return op.eager_as_inferred(tensors, attrs)

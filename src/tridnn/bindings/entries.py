@@ -22,7 +22,7 @@ AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
 
 
 class Route(NamedTuple):
-    operator: str  # within aten, with its overload
+    operator: str  # with its namespace and its overload
     serve: Callable[..., object]  # takes the operator's arguments; NotImplemented passes the call on, uncounted
     keys: tuple[str, ...]
 
@@ -33,7 +33,7 @@ REPLACEMENTS: dict[object, Callable[..., object]] = {}  # what a converted layer
 
 def overrides(*operators: str, keys: tuple[str, ...] = BACKEND_KEYS) -> Callable[[F], F]:
     def register(serve: F) -> F:
-        ROUTES.extend(Route(name, serve, keys) for name in operators)
+        ROUTES.extend(Route(name if "::" in name else f"aten::{name}", serve, keys) for name in operators)
         return serve
 
     return register

@@ -37,6 +37,9 @@ class Meta(NamedTuple):
     def like(x: Tensor) -> Meta:
         return Meta(tuple(x.shape), torch.empty_like(x, device="meta").stride(), x.dtype)
 
+    def empty(self, beside: Tensor) -> Tensor:
+        return beside.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
 
 class Grad(NamedTuple, Generic[T, A]):
     """Derivatives, as formulas in other Ops. An absent gradient or tangent is None."""
@@ -62,9 +65,18 @@ class Op(Generic[T, A]):
     flops: Callable[[T, A], int] | None = None  # for FlopCounterMode
     needs_atomics: Callable[[T, A], bool] = lambda tensors, attrs: False  # whether `eager` or its gradient does
     takes_empty: bool = False
+    auxiliary: Callable[[T, A], Tensors] = lambda tensors, attrs: ()  # by PyTorch: the outputs that `eager` leaves out
 
     def flatten(self, tensors: T) -> tuple[Tensor | None, ...]:
         return (*tensors[:-1], *tensors[-1]) if type(tensors[-1]) is tuple else tensors
+
+    def eager_as_inferred(self, tensors: T, attrs: A) -> Tensors:
+        """PyTorch's values in all of our outputs, with our strides."""
+        values = [*self.eager(tensors, attrs), *self.auxiliary(tensors, attrs)]
+        outputs = [meta.empty(tensors[0]).zero_() for meta in self.infer(tensors, attrs).values()]
+        for output, each in zip(outputs, values, strict=False):
+            output.copy_(each.reshape(output.shape))
+        return outputs
 
     def unflatten(self, flat: Sequence[object]) -> T:
         fields = self.tensors._fields

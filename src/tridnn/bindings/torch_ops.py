@@ -50,7 +50,7 @@ class TorchOp(Generic[T, A]):
         _library.define(
             f"{op.name}({schema}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
         )
-        self._overload = getattr(torch.ops.tridnn, op.name).default
+        self.overload = getattr(torch.ops.tridnn, op.name).default
         kernels = {
             "CompositeExplicitAutograd": self._compute,
             "Autograd": self._differentiate,
@@ -58,19 +58,19 @@ class TorchOp(Generic[T, A]):
         }
         for key, kernel in kernels.items():
             _library.impl(op.name, self._unpacking(kernel), key)
-        torch.library.register_fake(self._overload, self._unpacking(self._fake), lib=_library)
-        torch.library.register_vmap(self._overload, self._vmap, lib=_library)
+        torch.library.register_fake(self.overload, self._unpacking(self._fake), lib=_library)
+        torch.library.register_vmap(self.overload, self._vmap, lib=_library)
 
     def __call__(self, tensors: T, attrs: A) -> Tensors:
         if self._op.flops and not torch.compiler.is_dynamo_compiling():
-            compat.teach_flop_counters(self._overload.overloadpacket, self._unpacking(self._op.flops))
+            compat.teach_flop_counters(self.overload.overloadpacket, self._unpacking(self._op.flops))
         arguments = list(tensors)
         for value in attrs:
             is_many = isinstance(value, Activation)
             arguments += [getattr(value, name) for name in _ACTIVATION_FIELDS] if is_many else [value]
-        return self._overload(*arguments)
+        return self.overload(*arguments)
 
-    def _unpack(self, arguments: Sequence[Any]) -> tuple[T, A]:
+    def unpack(self, arguments: Sequence[Any]) -> tuple[T, A]:
         values: Iterator[Any] = iter(tuple(each) if isinstance(each, list) else each for each in arguments)
         tensors = self._op.tensors(*(next(values) for _ in range(self._tensor_count)))
         attrs = [
@@ -80,7 +80,7 @@ class TorchOp(Generic[T, A]):
         return tensors, self._op.attrs(*attrs)
 
     def _unpacking(self, kernel: Callable[[T, A], object]) -> Callable[..., Any]:
-        return compat.untraced(lambda *arguments, out_val=None: kernel(*self._unpack(arguments)))
+        return compat.untraced(lambda *arguments, out_val=None: kernel(*self.unpack(arguments)))
 
     def _compute(self, tensors: T, attrs: A) -> Tensors:
         op = self._op
@@ -89,10 +89,7 @@ class TorchOp(Generic[T, A]):
         try:
             return [*launch.run(op, tensors, attrs), *updated.values()]
         except UnsupportedError as refusal:  # the graph was traced on other tensors
-            found = fall_back(functools.partial(op.eager, tensors, attrs), op.name, tensors, refusal)
-        outputs = [each.zero_() for each in self._allocate(tensors, attrs)]
-        for output, values in zip(outputs, found, strict=False):
-            output.copy_(values)
+            outputs = fall_back(functools.partial(op.eager_as_inferred, tensors, attrs), op.name, tensors, refusal)
         return [*outputs, *updated.values()]
 
     def _fake(self, tensors: T, attrs: A) -> Tensors:
@@ -101,11 +98,8 @@ class TorchOp(Generic[T, A]):
         if not any(map(compat.is_fake, flat)):  # meta tensors are checked as real ones are
             with suppress(UnsupportedError):
                 launch.describe(self._op, tensors, attrs, current_env())
-        return [*self._allocate(tensors, attrs), *map(torch.empty_like, mutated(self._op, tensors, attrs).values())]
-
-    def _allocate(self, tensors: T, attrs: A) -> Tensors:
-        outputs = self._op.infer(tensors, attrs).values()
-        return [tensors[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in outputs]
+        outputs = [meta.empty(tensors[0]) for meta in self._op.infer(tensors, attrs).values()]
+        return [*outputs, *map(torch.empty_like, mutated(self._op, tensors, attrs).values())]
 
     def _differentiate(self, tensors: T, attrs: A) -> Tensors:
         compute = compat.below_autograd(lambda: self(tensors, attrs))
@@ -113,7 +107,7 @@ class TorchOp(Generic[T, A]):
             return autograd.record(compute, self._op, attrs, self._op.flatten(tensors))
 
     def _vmap(self, info: Any, dims: Sequence[Any], *arguments: object) -> tuple[Tensors, Sequence[int]]:
-        tensors, attrs = self._unpack(arguments)
+        tensors, attrs = self.unpack(arguments)
         own = dims[: self._tensor_count]
         if self._op.vmap:
             outputs, output_dims = self._op.vmap(info.batch_size, self._op.tensors(*own), tensors, attrs)

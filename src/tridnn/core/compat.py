@@ -170,6 +170,7 @@ def recording_gradients() -> Iterator[None]:
 
 # Tracers, transforms and modes
 
+InductorBackend: Any = torch._TorchCompileInductorWrapper  # `torch.compile` calls it with each graph
 is_jit_tracing = _C._is_tracing
 is_profiling = _C._autograd._profiler_enabled
 in_torch_func = _C._are_functorch_transforms_active
@@ -220,13 +221,13 @@ def teach_flop_counters(operator: object, formula: Callable[..., int]) -> None:
 # The dispatcher
 
 
-def aten_argument_names(operator: str) -> list[str]:
+def argument_names(operator: str) -> list[str]:
     name, _, overload = operator.partition(".")
-    return [argument.name for argument in _C._get_schema(f"aten::{name}", overload).arguments]
+    return [argument.name for argument in _C._get_schema(name, overload).arguments]
 
 
 def has_kernel(operator: str, key: str) -> bool:
-    return _C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{operator}", key)
+    return _C._dispatch_has_computed_kernel_for_dispatch_key(operator, key)
 
 
 def key_set(key: str) -> torch.DispatchKeySet:

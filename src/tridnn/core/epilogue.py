@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 
 import torch
@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "gelu": (),
     "gelu_tanh": (),
     "silu": ("beta",),
+    "hardswish": (),
     "sigmoid": (),
     "tanh": ("alpha", "beta"),
     "softplus": ("beta",),
@@ -29,6 +30,8 @@ ACTIVATIONS = {
 }
 _ALIASES = {"relu6": "relu,upper:6", "leaky_relu": "relu,slope:0.01", "swish": "silu"}
 _BINARY_OPERATIONS = ("add", "sub", "mul", "div", "min", "max", "min_op", "max_op")
+EPILOGUE_OPERANDS = ("scale", "bias", "residual", "mean", "variance")
+EPSILON = 1e-5  # that an epilogue adds to a variance, unless the call sets another
 # The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
@@ -80,6 +83,16 @@ class Activation:
     def is_piecewise_linear(self) -> bool:
         return self.name in ("identity", "relu", "abs")
 
+    @property
+    def has_two_slopes(self) -> bool:
+        """Whether one bit tells the derivative: it is 1, or else `slope`."""
+        return self.name == "relu" and (self.slope == 0 or self.upper == math.inf)
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        """Where the derivative may jump."""
+        return (-3.0, 3.0) if self.name == "hardswish" else (self.lower, self.upper)
+
     def has_same_slope_at_output(self, dtype: torch.dtype) -> bool:
         """Whether an output, rounded to `dtype`, lies on the same linear piece as the input that it came from."""
         info = torch.finfo(dtype)
@@ -120,6 +133,7 @@ class Activation:
             "gelu": functional.gelu,
             "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
             "silu": lambda x: functional.silu(x) if self.beta == 1 else x * torch.sigmoid(self.beta * x),
+            "hardswish": functional.hardswish,
             "sigmoid": torch.sigmoid,
             "tanh": lambda x: self.beta * torch.tanh(self.alpha * x) if self.parameters else torch.tanh(x),
             "softplus": lambda x: functional.softplus(x, self.beta),
@@ -141,6 +155,8 @@ class Activation:
                 )
             case "silu":
                 return self.beta * _sigmoid_derivative(self.beta * x) * (2 - self.beta * x * (self.beta * x / 2).tanh())
+            case "hardswish":
+                return (x.abs() < 3).to(x.dtype) / 3
             case "sigmoid":
                 return -_sigmoid_derivative(x) * (x / 2).tanh()
             case "tanh":
@@ -169,17 +185,30 @@ def _sigmoid_derivative(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`scale` and `bias` have one entry per channel; `residual` has the output's shape."""
+    """`residual` has the output's shape, and the others one entry per channel.
+
+    With `mean` and `variance`, a batch norm's running statistics, the sum is standardised first.
+    """
 
     scale: TensorSpec | None = None
     bias: TensorSpec | None = None
     residual: TensorSpec | None = None
     activation: Activation = IDENTITY
+    mean: TensorSpec | None = None
+    variance: TensorSpec | None = None
+
+    def __post_init__(self) -> None:
+        if (self.mean is None) != (self.variance is None):
+            raise InvalidArgumentError("mean and variance come together")
+
+    @staticmethod
+    def of(specs: Mapping[str, TensorSpec], activation: Activation) -> Epilogue:
+        """Takes its own operands from among `specs`."""
+        return Epilogue(**{name: specs.get(name) for name in EPILOGUE_OPERANDS}, activation=activation)
 
     @property
     def operands(self) -> dict[str, TensorSpec]:
-        named = {"scale": self.scale, "bias": self.bias, "residual": self.residual}
-        return {name: spec for name, spec in named.items() if spec is not None}
+        return {name: spec for name in EPILOGUE_OPERANDS if (spec := getattr(self, name)) is not None}
 
     def __bool__(self) -> bool:
         return self != Epilogue()

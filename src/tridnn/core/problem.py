@@ -95,6 +95,11 @@ class Problem(ABC):
         """Problems with one key share a tuning record. Put batch sizes and lengths through `nearby`."""
         return str(self)
 
+    @property
+    def parts(self) -> Sequence[tuple[Problem, Mapping[str, str]]]:
+        """The problems that this one fuses, in running order, each with the names that its operands have here."""
+        return ()
+
     def gradients(self, needs_grad: Collection[str]) -> Sequence[Problem]:
         """A guess at the backward call that will follow, for the named inputs. It serves only to compile ahead."""
         return ()

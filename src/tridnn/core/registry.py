@@ -45,6 +45,11 @@ def ranked(problem: Problem, solvers: Sequence[Solver], target: Target) -> Seque
     return rank(problem, solvers, target) if rank else solvers
 
 
+def first_solver(problem: Problem, target: Target) -> Solver:
+    """The heuristic's choice, whatever the options."""
+    return next(each for each in ranked(problem, solvers(problem), target) if each.refusal(problem, target) is None)
+
+
 def joined(kind: type[Problem], schedules: Sequence[Schedule], target: Target, workspace_limit: int | None) -> Schedule:
     """One schedule for the problems of one call. A primitive whose calls have several defines `solvers.joined`."""
     return schedules[0] if len(schedules) == 1 else _module(kind, "solvers").joined(schedules, target, workspace_limit)

@@ -35,6 +35,9 @@ class View(TensorSpec):
     def byte_offset(self) -> int:
         return self.offset * self.dtype.itemsize
 
+    def renamed(self, names: Mapping[str, str]) -> View:
+        return replace(self, buffer=names.get(self.buffer, self.buffer))
+
     def shifted(self, elements: int) -> View:
         aligned = self.aligned and elements * self.dtype.itemsize % ALIGNMENT == 0
         return replace(self, offset=self.offset + elements, aligned=aligned)
@@ -123,6 +126,9 @@ class Launch:
 
         return replace(self, arguments={name: visit(value) for name, value in self.arguments.items()})
 
+    def renamed(self, names: Mapping[str, str]) -> Launch:
+        return self.map_views(lambda view: view.renamed(names))
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -141,6 +147,11 @@ class Schedule:
     @property
     def launch_count(self) -> int:
         return sum(launch.repeats for launch in self.launches)
+
+    def renamed(self, names: Mapping[str, str]) -> Schedule:
+        """The same work on other buffers. Those that `names` leaves out keep their names."""
+        launches = [launch.renamed(names) for launch in self.launches]
+        return replace(self, launches=launches, scratch=[view.renamed(names) for view in self.scratch])
 
     def scratch_offsets(self) -> Iterator[tuple[View, int]]:
         """Each scratch buffer with its place in the workspace, in bytes."""

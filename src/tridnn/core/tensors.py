@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError
 
 ALIGNMENT = 16  # bytes: what vector loads and TMA ask of an address
@@ -55,7 +56,8 @@ class TensorSpec:
 
     @staticmethod
     def of(tensor: Tensor) -> TensorSpec:
-        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
+        address = 0 if compat.is_fake(tensor) else tensor.data_ptr()
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, address % ALIGNMENT == 0)
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:

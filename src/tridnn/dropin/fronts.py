@@ -25,11 +25,11 @@ _published: dict[int, dict[str, scopes.OptionValue]] = {}  # the options that ea
 
 
 class Site:
-    """One aten operator at one dispatch key. It must be made before that is overridden."""
+    """One operator at one dispatch key. It must be made before that is overridden."""
 
     def __init__(self, route: Route, key: str) -> None:
         self.route, self.key, self._number = route, key, next(_numbers)
-        self.pytorch: Any = torch.library.get_kernel(f"aten::{route.operator}", key)
+        self.pytorch: Any = torch.library.get_kernel(route.operator, key)
         self.call_pytorch = functools.partial(self.pytorch.call_boxed, compat.key_set(key))
         self._scalars: dict[str, int] = {}  # each one's place among the arguments
         self._front: Any = None
@@ -37,9 +37,9 @@ class Site:
     def add_front(self) -> None:
         if native.module and self._front is None and self.key.endswith(NATIVE_BACKEND):
             _publish_scopes()
-            names = compat.aten_argument_names(self.route.operator)
+            names = compat.argument_names(self.route.operator)
             self._scalars = {_SCALARS[name]: place for place, name in enumerate(names) if name in _SCALARS}
-            name, _, overload = f"aten::{self.route.operator}".partition(".")
+            name, _, overload = self.route.operator.partition(".")
             mask = sum(1 << place for place in self._scalars.values())
             self._front = native.module.Registration(name, overload, self.key, self._number, mask, self.pytorch)
 

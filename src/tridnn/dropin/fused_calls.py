@@ -15,6 +15,7 @@ from tridnn.bindings.dispatcher import are_plain
 from tridnn.bindings.entries import autocast, widens_under_autocast
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.tensors import accumulator_dtype
+from tridnn.dropin.activations import ACTIVATIONS
 from tridnn.dropin.routing import OurFunctions
 from tridnn.fusion.batch_norm import BatchNorm, fold, inverse_std
 from tridnn.fusion.rules import Role
@@ -28,16 +29,6 @@ CONVOLUTIONS: dict[type, int] = {nn.Conv1d: 3, nn.Conv2d: 4, nn.Conv3d: 5}
 BATCH_NORMS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 _INSTANCE_NORMS: dict[type, int] = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 NORMS = (*BATCH_NORMS, *_INSTANCE_NORMS, nn.GroupNorm)
-ACTIVATIONS: dict[type, Callable[[Any], str]] = {
-    nn.ReLU: lambda _: "relu",
-    nn.ReLU6: lambda module: f"relu,lower:{module.min_val},upper:{module.max_val}",
-    nn.LeakyReLU: lambda module: f"relu,slope:{module.negative_slope}",
-    nn.ELU: lambda module: f"elu,alpha:{module.alpha}",
-    nn.GELU: lambda module: "gelu" if module.approximate == "none" else f"gelu_{module.approximate}",
-    nn.SiLU: lambda _: "silu",
-    nn.Sigmoid: lambda _: "sigmoid",
-    nn.Tanh: lambda _: "tanh",
-}
 
 
 class Link(NamedTuple):

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
-from torch.nn import functional
 
 from tridnn.core import compat
-from tridnn.dropin.fused_calls import ACTIVATIONS, BATCH_NORMS, CONVOLUTIONS, NORMS, Link, run_chain, runs_fused
+from tridnn.dropin.activations import ACTIVATIONS, activation_layer, is_activation
+from tridnn.dropin.fused_calls import BATCH_NORMS, CONVOLUTIONS, NORMS, Link, run_chain, runs_fused
 from tridnn.dropin.tracing import CONSTANTS, VARIABLES, UntraceableError, attribute_names, trace
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.nn.stand_in import original
@@ -23,17 +22,6 @@ _ROLES: dict[type, Role] = {
     **dict.fromkeys(NORMS, Role.NORM),
     **dict.fromkeys(ACTIVATIONS, Role.ACTIVATION),
     nn.Identity: Role.IDENTITY,
-}
-# Each function, or a tensor's method, with the layer that takes the same further arguments.
-_ACTIVATION_LAYERS: dict[object, Callable[..., nn.Module]] = {
-    **dict.fromkeys((functional.relu, torch.relu, "relu"), nn.ReLU),
-    **dict.fromkeys((torch.sigmoid, "sigmoid"), nn.Sigmoid),
-    **dict.fromkeys((torch.tanh, "tanh"), nn.Tanh),
-    functional.relu6: nn.ReLU6,
-    functional.leaky_relu: nn.LeakyReLU,
-    functional.elu: nn.ELU,
-    functional.gelu: nn.GELU,
-    functional.silu: nn.SiLU,
 }
 # Their results are new tensors, and autograd saves their inputs.
 _HEADS = (Role.CONVOLUTION, Role.NORM, Role.FOLDED_NORM)
@@ -120,8 +108,7 @@ class _Dataflow:
             return kind if isinstance(kind, Role) else None
         if node.target in _ADDITIONS:
             return Role.RESIDUAL if list(node.args) == node.all_input_nodes else None
-        takes_constants = node.args and node.all_input_nodes == [node.args[0]] and "out" not in node.kwargs
-        return Role.ACTIVATION if node.target in _ACTIVATION_LAYERS and takes_constants else None
+        return Role.ACTIVATION if is_activation(node) else None
 
     def name(self, node: fx.Node) -> str:
         """For the report. A layer that has only a number goes by its role."""
@@ -209,10 +196,6 @@ def _rewritten(
     return fx.GraphModule({}, graph).forward if fused else None, refusals
 
 
-def _activation_layer(call: fx.Node) -> nn.Module:
-    return _ACTIVATION_LAYERS[call.target](*call.args[1:], **call.kwargs)
-
-
 def _replace(chain: Chain[fx.Node], flow: _Dataflow, block: str) -> None:
     """Puts one call in the place of the chain's last node."""
     links, operands, last = [], list[Any](), chain.nodes[-1]
@@ -223,7 +206,7 @@ def _replace(chain: Chain[fx.Node], flow: _Dataflow, block: str) -> None:
             operands.append(_residual(node, source))
         else:
             links.append(Link(role, flow.name(node)))
-            operands.append(_layer(node) if _is_layer_call(node) else _activation_layer(node))
+            operands.append(_layer(node) if _is_layer_call(node) else activation_layer(node))
 
     def fused(x: Any, *variables: Any) -> Any:
         given = iter(variables)

@@ -16,10 +16,11 @@ from tridnn.bindings.fallback import fall_back, this_thread
 from tridnn.core import compat, scopes
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
+from tridnn.dropin import inductor
 from tridnn.dropin.fronts import Site
 from tridnn.runtime import native
 
-_library: torch.library.Library | None = None  # holds the overrides while they are in force
+_libraries: dict[str, torch.library.Library] = {}  # by namespace: they hold the overrides while those are in force
 _sites: dict[tuple[str, str], Site] = {}  # by operator and dispatch key
 _installed: tuple[bool, bool] | None = None  # what `_complete` has seen: the native replay, and options blocks
 
@@ -47,7 +48,6 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
     Keywords are those of `tridnn.options`, and hold for the whole process. `with tridnn.enable():` does all this for a
     block; otherwise it lasts until `disable`.
     """
-    global _library
     if refused:
         raise InvalidArgumentError(
             "enable() serves every model in the process, and takes only options by name. "
@@ -55,11 +55,13 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
         )
     changes, _ = checked_changes(options), defaults()  # a bad variable is named now, and not in the first layer
     with scopes.lock:
-        state = _Enabled(_library is not None, scopes.state.process, changes)
+        state = _Enabled(is_enabled(), scopes.state.process, changes)
         scopes.set_for_process(scopes.state.process + changes)
-        if _library is None:
-            _library = torch.library.Library("aten", "IMPL")
-            weakref.finalize(_library, _remove_fronts, _sites)  # at exit, before PyTorch removes what they call
+        if not is_enabled():
+            for namespace in ("aten", "tridnn"):
+                _libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
+            weakref.finalize(library, _remove_fronts, _sites)  # at exit, before PyTorch removes what they call
+            inductor.install()
             _register((route, key, _override) for route in ROUTES for key in route.keys)
         _complete()
     return state
@@ -67,13 +69,14 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
 
 def disable() -> None:
     """Gives PyTorch its own operators back, and ends the options that `enable` set."""
-    global _library, _sites, _installed
+    global _sites, _installed
     with scopes.lock:
         _remove_fronts(_sites)
         _sites = {}
-        if _library is not None:
-            compat.unregister(_library)
-        _library = _installed = None
+        while _libraries:
+            compat.unregister(_libraries.popitem()[1])
+        inductor.remove()
+        _installed = None
         scopes.set_for_process(())
 
 
@@ -83,7 +86,7 @@ def _remove_fronts(sites: Mapping[tuple[str, str], Site]) -> None:
 
 
 def is_enabled() -> bool:
-    return _library is not None
+    return bool(_libraries)
 
 
 def _complete() -> None:
@@ -92,10 +95,10 @@ def _complete() -> None:
     if _installed == (wanted := (native.module is not None, scopes.state.had_blocks)):
         return
     with scopes.lock:
-        if _library is None:
+        if not is_enabled():
             return
         if scopes.state.had_blocks:
-            beneath_autograd = [route for route in ROUTES if route.keys == BACKEND_KEYS]
+            beneath_autograd = [route for route in ROUTES if route.keys == BACKEND_KEYS and "aten::" in route.operator]
             _register((route, key, _tagging) for route in beneath_autograd for key in AUTOGRAD_KEYS)
         for site in _sites.values() if native.module else ():
             site.add_front()
@@ -103,7 +106,6 @@ def _complete() -> None:
 
 
 def _register(overrides: Iterable[tuple[Route, str, Callable[..., object]]]) -> None:
-    assert _library is not None
     # All of PyTorch's kernels are fetched first: registering one key changes what the others default to.
     new = [
         (Site(route, key), kernel)
@@ -113,9 +115,8 @@ def _register(overrides: Iterable[tuple[Route, str, Callable[..., object]]]) -> 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for site, kernel in new:
-            _library.impl(
-                site.route.operator, functools.partial(kernel, site), site.key, with_keyset=kernel is _tagging
-            )
+            namespace, name = site.route.operator.split("::")
+            _libraries[namespace].impl(name, functools.partial(kernel, site), site.key, with_keyset=kernel is _tagging)
             _sites[site.route.operator, site.key] = site
 
 
@@ -133,7 +134,8 @@ def _override(site: Site, *arguments: object) -> object:
         refusal = detached(error)
     else:
         return site.call_pytorch(*arguments) if result is NotImplemented else result
-    return fall_back(lambda: site.call_pytorch(*arguments), site.route.operator, arguments, refusal)
+    name = site.route.operator.partition("::")[2]
+    return fall_back(lambda: site.call_pytorch(*arguments), name, arguments, refusal)
 
 
 @compat.untraced

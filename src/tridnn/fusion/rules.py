@@ -1,6 +1,8 @@
 """Which nodes of a dataflow graph run as one call: a convolution or a norm, and what its epilogue has room for.
 
-An epilogue is `activation(result * scale + bias + residual)`. A Dataflow says what a graph's nodes are.
+An epilogue is `activation(result * scale + bias + residual)`. A norm that measures its statistics may
+follow a convolution, whose epilogue then takes its sums; it brings an epilogue of its own. In a backward graph the same
+rules join a dgrad, the residual's gradient and a norm's gradient. A Dataflow says what a graph's nodes are.
 """
 
 from __future__ import annotations
@@ -24,9 +26,10 @@ class Role(Enum):
     IDENTITY = auto()
 
 
-_PER_CHANNEL = {Role.FOLDED_NORM, Role.SCALE, Role.BIAS}  # only a convolution's epilogue has these
+_PER_CHANNEL = {Role.NORM, Role.FOLDED_NORM, Role.SCALE, Role.BIAS}  # only a convolution's epilogue has these
 # What each role cannot follow. Nothing follows an activation.
 _COMES_BEFORE = {
+    Role.NORM: {Role.FOLDED_NORM, Role.SCALE},
     Role.FOLDED_NORM: {Role.RESIDUAL},
     Role.SCALE: {*_PER_CHANNEL, Role.RESIDUAL},
     Role.BIAS: {Role.FOLDED_NORM, Role.BIAS},
@@ -43,7 +46,7 @@ class Chain(Generic[N]):
     refused: tuple[N, str] | None = None  # a reader that the epilogue had room for, and why it stays apart
 
     def has_room(self, role: Role) -> bool:
-        head, *taken = self.roles
+        head, *taken = self.roles[self.roles.index(Role.NORM) if Role.NORM in self.roles else 0 :]
         if head is None or (role in _PER_CHANNEL and head is not Role.CONVOLUTION):
             return False
         return {Role.ACTIVATION, *_COMES_BEFORE.get(role, ())}.isdisjoint(taken)

@@ -53,6 +53,8 @@ def activate(x: tl.tensor, activation: DeviceActivation) -> Any:
         x = x * sigmoid(x * (x * x * _CUBIC + _LINEAR))
     elif activation.NAME == "silu":
         x = x * sigmoid(x * activation.BETA)
+    elif activation.NAME == "hardswish":
+        x = x * tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * _like(x, 1 / 6)
     elif activation.NAME == "sigmoid":
         x = sigmoid(x)
     elif activation.NAME == "tanh":
@@ -85,6 +87,8 @@ def activation_gradient(dy: tl.tensor, x: tl.tensor, activation: DeviceActivatio
     elif activation.NAME == "silu":
         inner = x * activation.BETA
         dy = dy * (sigmoid(inner) + inner * _sigmoid_derivative(inner))
+    elif activation.NAME == "hardswish":
+        dy = tl.where(x <= -3, 0.0, tl.where(x >= 3, dy, dy * (x * _like(x, 1 / 3) + 0.5)))
     elif activation.NAME == "sigmoid":
         dy = dy * _sigmoid_derivative(x)
     elif activation.NAME == "tanh":
@@ -94,6 +98,17 @@ def activation_gradient(dy: tl.tensor, x: tl.tensor, activation: DeviceActivatio
     elif activation.NAME == "abs":
         dy = dy * ((x > 0).to(dy.dtype) - (x < 0).to(dy.dtype))
     return dy
+
+
+@triton.jit
+def has_unit_slope(x: tl.tensor, activation: DeviceActivation) -> Any:
+    """The bit that an activation with two slopes saves in place of `x`."""
+    return activation_gradient(_like(x, 1), x, activation) == 1
+
+
+@triton.jit
+def masked_gradient(dy: tl.tensor, unit_slope: tl.tensor, activation: DeviceActivation) -> Any:
+    return tl.where(unit_slope, dy, 0.0 if activation.SLOPE == 0 else dy * activation.SLOPE)
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tridnn.core.epilogue import Activation
-from tridnn.core.schedule import View
+from tridnn.core.epilogue import EPILOGUE_OPERANDS, EPSILON, Activation
+from tridnn.core.schedule import Scalar, View
 from tridnn.kernels.activations import DeviceActivation, activate, device_activation
 from tridnn.kernels.indexing import address, strided
 
@@ -22,12 +22,21 @@ class DeviceEpilogue(NamedTuple):
     bias: Any
     residual: Any
     activation: DeviceActivation
+    running: Any = None  # mean, variance, and eps as two fp32 terms
 
 
 def device_epilogue(operands: Mapping[str, View], activation: Activation, int64_index: bool) -> DeviceEpilogue:
-    names = ("scale", "bias", "residual")
-    scale, bias, residual = (strided(operands[name], int64_index) if name in operands else None for name in names)
-    return DeviceEpilogue(scale, bias, residual, device_activation(activation))
+    scale, bias, residual, mean, variance = (
+        strided(operands[name], int64_index) if name in operands else None for name in EPILOGUE_OPERANDS
+    )
+    running = mean and (mean, variance, Scalar.pair("eps", EPSILON))
+    return DeviceEpilogue(scale, bias, residual, device_activation(activation), running)
+
+
+@triton.jit
+def add_two_terms(terms: tl.tuple, like: tl.tensor) -> Any:
+    """Rebuilds a scalar that was passed as two fp32 terms, so that fp64 kernels get more than fp32's digits."""
+    return terms[0].to(like.dtype) + terms[1].to(like.dtype)
 
 
 @triton.jit
@@ -43,7 +52,15 @@ def apply_epilogue(
     acc: tl.tensor, epilogue: DeviceEpilogue, channel: tl.tensor, is_channel: tl.tensor, residual: tl.tensor
 ) -> Any:
     """Computes `activation(acc * scale + bias + residual)`. `channel` and its mask broadcast against `acc`."""
-    if epilogue.scale is not None:
+    if epilogue.running is not None:
+        mean = tl.load(address(epilogue.running[0], (channel,)), is_channel, 0.0).to(acc.dtype)
+        variance = tl.load(address(epilogue.running[1], (channel,)), is_channel, 1.0).to(acc.dtype)
+        variance += add_two_terms(epilogue.running[2], acc)
+        factor = 1 / tl.sqrt(variance) if acc.dtype == tl.float64 else tl.rsqrt(variance)
+        if epilogue.scale is not None:
+            factor *= tl.load(address(epilogue.scale, (channel,)), is_channel, 0.0).to(acc.dtype)
+        acc = (acc - mean) * factor
+    elif epilogue.scale is not None:
         acc = acc * tl.load(address(epilogue.scale, (channel,)), is_channel, 0.0).to(acc.dtype)
     if epilogue.bias is not None:
         acc = acc + tl.load(address(epilogue.bias, (channel,)), is_channel, 0.0).to(acc.dtype)

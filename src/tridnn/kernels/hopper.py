@@ -11,6 +11,8 @@ A kernel supplies a `job`, which is passed along untouched, and three functions 
     K_STEPS(job, tile, shape) -> the number of mainloop steps of that tile
     LOAD(job, tile, shape, pipeline, step) -> `step` after it has filled one stage for each of them
     EPILOGUE(job, tile, shape, acc, epilogue_smem), which stores the tile
+and, if the epilogue reads tiles of the result's shape, a fourth:
+    PREFETCH(job, tile, shape, epilogue_smem), which starts the load of the first before the mainloop
 A job's last field must be a Constant, or Triton 3.6 loses the constants in its inner tuples on entering a branch.
 """
 
@@ -57,6 +59,15 @@ class Pipeline(NamedTuple):
     b: Any
     full: Any  # mbarriers, one for each stage
     empty: Any
+
+
+class EpilogueSmem(NamedTuple):
+    """A consumer's buffer for one tile. What the epilogue loads, and then what it stores, pass through it in turn."""
+
+    matrices: Any  # of all consumers
+    consumer: Any
+    barriers: Any  # two for the consumers' turns, and then one for each consumer's loads
+    tiles_done: Any  # by this consumer
 
 
 @dataclass(frozen=True)
@@ -157,21 +168,72 @@ def row_indices(acc: gl.tensor) -> Any:
 
 
 @gluon.jit
-def write_epilogue_smem(epilogue_smem: gl.tuple, values: gl.tensor) -> None:
+def narrowed(values: gl.tensor, DTYPE: gl.constexpr) -> Any:
+    """Rounds in pairs. Where a result is widened again, the compiler would take one at a time, at a quarter the rate."""
+    if gl.bfloat16 == DTYPE:
+        values = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.bfloat16, True, 2)
+    elif gl.float16 == DTYPE:
+        values = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.float16, True, 2)
+    return values.to(DTYPE)
+
+
+@gluon.jit
+def split_columns(tile: gl.tensor, WIDTH: gl.constexpr) -> Any:
+    """Cuts a tile into chunks, in its registers. An epilogue that takes them in turn keeps few others alive."""
+    if tile.shape[1] == WIDTH:
+        return (tile,)
+    else:  # noqa: RET505 - Triton would go on to compile what follows a return
+        left, right = gl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+        return split_columns(left, WIDTH) + split_columns(right, WIDTH)
+
+
+@gluon.jit
+def join_columns(chunks: gl.tuple) -> Any:
+    if len(chunks) == 1:
+        return chunks[0]
+    else:  # noqa: RET505
+        left, right = join_columns(chunks[: len(chunks) // 2]), join_columns(chunks[len(chunks) // 2 :])
+        return gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@gluon.jit
+def load_epilogue_smem(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem) -> None:
+    """Starts a TMA load of the box at `corner`, once the buffer's previous contents have been read."""
+    tma.store_wait(0)
+    hopper.fence_async_shared()
+    _barrier()
+    full = smem.barriers.index(2 + smem.consumer)
+    mbarrier.expect(full, tensor_map.block_type.nbytes)
+    _tma_load(tensor_map, corner, full, _box(tensor_map, smem.matrices, smem.consumer, 0))
+
+
+@gluon.jit
+def wait_epilogue_smem(smem: EpilogueSmem, LOAD: gl.constexpr, LOADS: gl.constexpr) -> None:
+    """Waits for the LOAD-th of this tile's LOADS."""
+    mbarrier.wait(smem.barriers.index(2 + smem.consumer), (smem.tiles_done * LOADS + LOAD) & 1)
+
+
+@gluon.jit
+def read_epilogue_smem(smem: EpilogueSmem, like: gl.tensor, CHUNK: gl.constexpr = 0) -> Any:
+    """The buffer's tile, transposed, in the layout of `like`. If that is narrower, the CHUNK-th run of its columns."""
+    rows = smem.matrices.index(smem.consumer).slice(CHUNK * like.shape[1], like.shape[1])
+    return rows.permute((1, 0)).load(like.type.layout)
+
+
+@gluon.jit
+def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
     """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
-    matrices, consumer = epilogue_smem
     tma.store_wait(0)
     _barrier()
-    matrices.index(consumer).store(values)
+    smem.matrices.index(smem.consumer).store(values)
     hopper.fence_async_shared()
     _barrier()
 
 
 @gluon.jit
-def store_box(tensor_map: gl.tensor, corner: gl.tuple, epilogue_smem: gl.tuple, STRIP: gl.constexpr = 0) -> None:
+def store_box(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem, STRIP: gl.constexpr = 0) -> None:
     """Starts a TMA store of one strip of the epilogue buffer to the box at `corner`."""
-    matrices, consumer = epilogue_smem
-    _tma_store(tensor_map, corner, _box(tensor_map, matrices, consumer, STRIP))
+    _tma_store(tensor_map, corner, _box(tensor_map, smem.matrices, smem.consumer, STRIP))
 
 
 @gluon.jit
@@ -192,6 +254,7 @@ def _consumer(
     CONSUMER: gl.constexpr,
     K_STEPS: gl.constexpr,
     EPILOGUE: gl.constexpr,
+    PREFETCH: gl.constexpr,
 ) -> None:
     """Runs the mainloop and the epilogue of every CONSUMERS-th tile of this program."""
     SWAPPED: gl.constexpr = pipeline.a.dtype.primitive_bitwidth == 32 and not shape.B_TRANSPOSED
@@ -202,6 +265,9 @@ def _consumer(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         stop = start + K_STEPS(job, tile, shape)
         if turn % shape.CONSUMERS == CONSUMER:
+            epilogue_smem = EpilogueSmem(epilogue_buffers, CONSUMER, turns, turn // shape.CONSUMERS)
+            if PREFETCH is not None:
+                PREFETCH(job, tile, shape, epilogue_smem)
             if shape.CONSUMERS == 2:  # an mbarrier has two phases, so a consumer must not run ahead of the other
                 mbarrier.wait(turns.index(CONSUMER), (turn // 2 & 1) ^ (1 - CONSUMER))
             acc = hopper.warpgroup_mma_init(gl.zeros(SIZES, gl.float32, layout))
@@ -225,7 +291,7 @@ def _consumer(
                 mbarrier.arrive(turns.index(1 - CONSUMER))
             finished = hopper.warpgroup_mma_wait(0, (acc,))
             mbarrier.arrive(pipeline.empty.index((stop + shape.STAGES - 1) % shape.STAGES), pred=stop > start)
-            EPILOGUE(job, tile, shape, finished.permute(1, 0) if SWAPPED else finished, (epilogue_buffers, CONSUMER))
+            EPILOGUE(job, tile, shape, finished.permute(1, 0) if SWAPPED else finished, epilogue_smem)
         start, turn = stop % (2 * shape.STAGES), turn + 1
     tma.store_wait(0)
 
@@ -241,6 +307,7 @@ def persistent_gemm(
     K_STEPS: gl.constexpr,
     LOAD: gl.constexpr,
     EPILOGUE: gl.constexpr,
+    PREFETCH: gl.constexpr = None,
 ) -> None:
     """Runs the GEMM: each program takes every `num_programs`-th tile. It may be launched with PDL.
 
@@ -260,13 +327,13 @@ def persistent_gemm(
         HEIGHT: gl.constexpr = result_map.block_type.shape[-2]  # the tile may be stored transposed
         epilogue_buffers = _allocate(result_map, shape.CONSUMERS, HEIGHT, shape.BLOCK_M * shape.BLOCK_N // HEIGHT)
     pipeline = Pipeline(a, b, _barriers(shape.STAGES), _barriers(shape.STAGES))
-    turns = _barriers(2)
+    turns = _barriers(4)
     pdl_wait(True)
     if shape.CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 0, K_STEPS, EPILOGUE)),
-                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 1, K_STEPS, EPILOGUE)),
+                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 0, K_STEPS, EPILOGUE, PREFETCH)),
+                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 1, K_STEPS, EPILOGUE, PREFETCH)),
                 (_producer, (job, tiles, shape, pipeline, LOAD)),
             ],
             [4, 1],
@@ -275,7 +342,7 @@ def persistent_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 0, K_STEPS, EPILOGUE)),
+                (_consumer, (job, tiles, shape, pipeline, turns, epilogue_buffers, 0, K_STEPS, EPILOGUE, PREFETCH)),
                 (_producer, (job, tiles, shape, pipeline, LOAD)),
             ],
             [1],

@@ -21,11 +21,18 @@ def compile_now(request: Request, upcoming: Iterable[Request]) -> Compiled:
     if stored := requests.load(key := request.key()):
         return stored
     planned = request.plan()
-    if is_on() and not requests.has_binaries(planned, request.target):
+    if is_on() and request not in pool.outcomes and not requests.has_binaries(planned, request.target):
         native.start()
         for other in upcoming:
             pool.submit(other)
     return requests.compile_and_store(key, planned, request.target)
+
+
+def compile_ahead(request: Request) -> None:
+    """Gives the workers a call that is yet to be made."""
+    if is_on() and request.is_storable and not requests.load(request.key()):
+        native.start()
+        pool.submit(request)
 
 
 def compile_later(request: Request, gradients: Iterable[Request]) -> Compiled:

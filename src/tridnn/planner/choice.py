@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from tridnn.core import registry
 from tridnn.core.errors import InvalidArgumentError, LaunchGeometryError, NoSolverError
@@ -11,6 +11,7 @@ from tridnn.core.options import Options, current_options
 from tridnn.core.problem import Candidate, Problem, Solver, check_is_problem
 from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
+from tridnn.core.unfused import PartsConfig, Unfused
 from tridnn.planner.ranking import by_record
 from tridnn.runtime.devices import require_triton, resolve_target
 from tridnn.tuning import store
@@ -49,19 +50,29 @@ def candidates(problem: Problem, target: Target, options: Options) -> Iterator[C
     solvers = registry.solvers(problem)
     forced = _forced(options.solver, solvers)
     free = [solver for solver in solvers if forced in (None, solver)]
+    if problem.parts and not forced and (options.solver or options.batch_invariant):  # the parts see to those
+        free = [solver for solver in free if isinstance(solver, Unfused)]
     order_setter = _order_setter(problem, target, free, options.batch_invariant) if options.deterministic else None
     for solver in registry.ranked(problem, solvers, target):
         if solver not in free:
-            yield Candidate(solver.name, refusal=f"the solver option asks for {options.solver}")
+            asked = f"the solver option asks for {options.solver}"
+            yield Candidate(solver.name, refusal=asked if options.solver else "its sums follow the batch")
         elif refusal := solver.refusal(problem, target):
             yield Candidate(solver.name, refusal=refusal)
         else:
-            configs = list(solver.configs(problem, target))
+            configs = _configs(solver, problem, target, options)
             if order_setter and order_setter.solver == solver.name and order_setter.config not in configs:
                 configs.append(order_setter.config)
             for config in configs:
                 schedule = solver.schedule(problem, target, config)
                 yield Candidate(solver.name, config, schedule, _refusal(schedule, target, options, order_setter))
+
+
+def _configs(solver: Solver, problem: Problem, target: Target, options: Options) -> list[Hashable]:
+    if not isinstance(solver, Unfused):
+        return list(solver.configs(problem, target))
+    chosen = [choose(part, target, options) for part, _ in problem.parts]
+    return [PartsConfig(tuple((candidate.solver, candidate.config) for candidate in chosen))]
 
 
 def _forced(name: str | None, solvers: Sequence[Solver]) -> Solver | None:
@@ -89,7 +100,7 @@ def _order_setter(problem: Problem, target: Target, solvers: Sequence[Solver], a
     """
     canonical, nominal = problem.canonical(any_batch), target.nominal()
     for solver in registry.ranked(canonical, solvers, nominal):
-        if solver.refusal(canonical, nominal) is None:
+        if not isinstance(solver, Unfused) and solver.refusal(canonical, nominal) is None:
             for config in solver.configs(canonical, nominal):
                 schedule = solver.schedule(canonical, nominal, config)
                 if schedule.deterministic:

@@ -51,11 +51,11 @@ binaries: dict[str, Binary] = {}  # those of this process, by key: the driver is
 def folders() -> tuple[Path, Path]:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")  # noqa: PTH111 - Path.home raises with no home
     triton_cache = os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache")
-    return Path(cache_folder(), "store", _package_digest()), Path(triton_cache, "tridnn", _package_digest())
+    return Path(cache_folder(), "store", package_digest()), Path(triton_cache, "tridnn", package_digest())
 
 
 @functools.cache
-def _package_digest() -> str:
+def package_digest() -> str:
     """Covers all sources, since a kernel may use a constant from anywhere, and the shipped records."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted([*package.rglob("*.py"), *package.glob("tuning/shipped/*.json")], key=str):
@@ -86,7 +86,7 @@ def _dtype_name(value: object) -> str:
 
 
 def _header(key: str, body: bytes) -> bytes:
-    return _FORMAT + hashlib.sha256(f"{_package_digest()} {key}".encode() + body).digest()
+    return _FORMAT + hashlib.sha256(f"{package_digest()} {key}".encode() + body).digest()
 
 
 def load(key: str, kind: type[E]) -> E | None:

@@ -32,7 +32,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv1d`."""
-    return _convolve(1, input, weight, bias, _attrs(stride, padding, dilation, False, 0, groups))
+    return _convolve(1, input, weight, bias, attrs_of(stride, padding, dilation, False, 0, groups))
 
 
 @public(torch.conv2d)
@@ -46,7 +46,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv2d`."""
-    return _convolve(2, input, weight, bias, _attrs(stride, padding, dilation, False, 0, groups))
+    return _convolve(2, input, weight, bias, attrs_of(stride, padding, dilation, False, 0, groups))
 
 
 @public(torch.conv3d)
@@ -60,7 +60,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv3d`."""
-    return _convolve(3, input, weight, bias, _attrs(stride, padding, dilation, False, 0, groups))
+    return _convolve(3, input, weight, bias, attrs_of(stride, padding, dilation, False, 0, groups))
 
 
 @public(torch.conv_transpose1d)
@@ -75,7 +75,7 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose1d`."""
-    return _convolve(1, input, weight, bias, _attrs(stride, padding, dilation, True, output_padding, groups))
+    return _convolve(1, input, weight, bias, attrs_of(stride, padding, dilation, True, output_padding, groups))
 
 
 @public(torch.conv_transpose2d)
@@ -90,7 +90,7 @@ def conv_transpose2d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose2d`."""
-    return _convolve(2, input, weight, bias, _attrs(stride, padding, dilation, True, output_padding, groups))
+    return _convolve(2, input, weight, bias, attrs_of(stride, padding, dilation, True, output_padding, groups))
 
 
 @public(torch.conv_transpose3d)
@@ -105,7 +105,7 @@ def conv_transpose3d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose3d`."""
-    return _convolve(3, input, weight, bias, _attrs(stride, padding, dilation, True, output_padding, groups))
+    return _convolve(3, input, weight, bias, attrs_of(stride, padding, dilation, True, output_padding, groups))
 
 
 @public()
@@ -122,7 +122,7 @@ def convolution(
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
     return FPROP(
-        _inputs(*autocast(input, weight, bias)), _attrs(stride, padding, dilation, transposed, output_padding, groups)
+        _inputs(*autocast(input, weight, bias)), attrs_of(stride, padding, dilation, transposed, output_padding, groups)
     )[0]
 
 
@@ -143,7 +143,7 @@ def convolution_backward(
     """As `torch.ops.aten.convolution_backward`: the gradients of input, weight and bias that the mask asks for."""
     if len(output_mask) != 3:
         raise InvalidArgumentError(f"output_mask must have three entries, not {len(output_mask)}")
-    conv = _attrs(stride, padding, dilation, transposed, output_padding, groups)
+    conv = attrs_of(stride, padding, dilation, transposed, output_padding, groups)
     return tuple(gradients(grad_output, input, weight, conv, output_mask))
 
 
@@ -164,8 +164,8 @@ def conv_bias_activation(
 ) -> Tensor:
     """`activation(convolution(input, weight) * scale + bias + residual)` in 1 to 3 dimensions, rounded once.
 
-    activation: identity, relu, elu, gelu, gelu_tanh, silu, sigmoid, tanh, softplus or abs; also relu6, leaky_relu
-        and swish. Parameters follow the name, as in "relu,lower:-1,upper:1" and "leaky_relu,slope:0.2".
+    activation: identity, relu, elu, gelu, gelu_tanh, silu, hardswish, sigmoid, tanh, softplus or abs; also relu6,
+        leaky_relu and swish. Parameters follow the name, as in "relu,lower:-1,upper:1" and "leaky_relu,slope:0.2".
     scale, bias: one entry per output channel. residual: the output's shape. Each may have any floating-point dtype.
     padding: as in `conv2d`, so also "causal". padding_mode: "zeros", "reflect", "replicate", "circular" or "causal".
     """
@@ -173,14 +173,14 @@ def conv_bias_activation(
         if padding not in (0, "causal"):
             raise InvalidArgumentError(f"padding_mode='causal' sets the padding itself, and got padding={padding!r}")
         padding, padding_mode = "causal", "zeros"
-    conv = _attrs(stride, padding, dilation, False, 0, groups, padding_mode, activation)
+    conv = attrs_of(stride, padding, dilation, False, 0, groups, padding_mode, activation)
     input, weight = autocast(input, weight)
     return _batched(weight.dim() - 2, Inputs(input, weight, scale, bias, residual), conv)
 
 
 @overrides("convolution", "_convolution")
 def _aten_forward(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    conv = _attrs(*settings[:6])  # `_convolution` adds cuDNN's switches
+    conv = attrs_of(*settings[:6])  # `_convolution` adds cuDNN's switches
     if min(conv.output_padding, default=0) < 0:  # PyTorch minds this even where it does not transpose
         raise InvalidArgumentError(f"output_padding must be at least 0, not {conv.output_padding}")
     return FPROP.run(_inputs(x, w, bias), conv)[0]
@@ -189,12 +189,12 @@ def _aten_forward(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> 
 @overrides("convolution_backward")
 def _aten_backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Sizes | None, *settings: Any) -> Optionals:
     *geometry, output_mask = settings
-    conv = _attrs(*geometry)._replace(wanted=tuple(map(int, output_mask)))
+    conv = attrs_of(*geometry)._replace(wanted=tuple(map(int, output_mask)))
     return tuple(spread(BACKWARD.run(BackwardInputs(dy, x, w), conv) if any(conv.wanted) else (), conv.wanted))
 
 
 @memoized
-def _attrs(
+def attrs_of(
     stride: Sizes,
     padding: Padding,
     dilation: Sizes,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tridnn.core.epilogue import Activation, Epilogue
+from tridnn.core.epilogue import EPILOGUE_OPERANDS, Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.options import current_env
 from tridnn.core.problem import Problem, nearby
@@ -32,7 +32,7 @@ INVARIANT_BATCH = 64
 
 # The problem string's vocabulary.
 _TYPES = DTYPES | {"tf32": torch.float32}
-_TENSORS = ("x", "w", "y", "scale", "bias", "residual")
+_TENSORS = ("x", "w", "y", *EPILOGUE_OPERANDS)
 _FLAGS = ("transposed", "flip")
 _DEFAULTS = {
     "stride": "1",
@@ -72,10 +72,11 @@ class ConvProblem(Problem):
             raise InvalidArgumentError(f"TF32 is a way to multiply float32, not {self.dtype}")
         if self.geometry.padding_mode != "zeros" and self.direction == "backward_data":
             raise InvalidArgumentError("backward_data pads with zeros only: fold the gradient of the padded input")
-        if self.epilogue and self.direction != "forward":
-            raise InvalidArgumentError(f"only a forward convolution has an epilogue, not {self.direction}")
+        own = Epilogue(residual=self.epilogue.residual if self.direction == "backward_data" else None)
+        if self.epilogue != own and self.direction != "forward":
+            raise InvalidArgumentError(f"only a forward convolution has such an epilogue, not {self.direction}")
         for name, spec in self.epilogue.operands.items():
-            if spec.shape != (expected := shape if name == "residual" else shape[1:2]) and self.x.shape[1]:
+            if spec.shape != (expected := self.result.shape if name == "residual" else shape[1:2]) and self.x.shape[1]:
                 raise InvalidArgumentError(f"{name} must have shape {expected}, not {spec.shape}")
         for name, spec in self.outputs.items():
             if spec.overlaps_itself:
@@ -126,8 +127,11 @@ class ConvProblem(Problem):
 
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:
-        name = OPERANDS[self.direction][1]
-        return {name: self._operand(name)}
+        return {OPERANDS[self.direction][1]: self.result}
+
+    @property
+    def result(self) -> TensorSpec:
+        return self._operand(OPERANDS[self.direction][1])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -167,11 +171,10 @@ class ConvProblem(Problem):
         """The same layer on another number of samples, with dense and aligned operands."""
         x, y = (spec.densified((batch, *spec.shape[1:])) for spec in (self.x, self.y))
         operands = {
-            name: spec.densified(y.shape if name == "residual" else None)
+            name: spec.densified((batch, *spec.shape[1:]) if name == "residual" else None)
             for name, spec in self.epilogue.operands.items()
         }
-        epilogue = Epilogue(**operands, activation=self.epilogue.activation)
-        return replace(self, x=x, w=self.w.densified(), y=y, epilogue=epilogue)
+        return replace(self, x=x, w=self.w.densified(), y=y, epilogue=Epilogue.of(operands, self.epilogue.activation))
 
     def gradients(self, needs_grad: Collection[str]) -> Sequence[Problem]:
         ways = {"x": "backward_data", "w": "backward_weights", "bias": "backward_bias"}
@@ -213,8 +216,7 @@ class ConvProblem(Problem):
             **numbers,
         )
         y = tensors.get("y") or x.densified(geometry.output_shape(x.shape, w.shape))
-        activation = Activation.parse(given["activation"])
-        epilogue = Epilogue(tensors.get("scale"), tensors.get("bias"), tensors.get("residual"), activation)
+        epilogue = Epilogue.of(tensors, Activation.parse(given["activation"]))
         return cls(direction, x, w, y, geometry, type_name == "tf32", epilogue)
 
     def __str__(self) -> str:

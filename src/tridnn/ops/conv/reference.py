@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tridnn.core.epilogue import EPSILON
 from tridnn.ops.conv.geometry import Geometry
 from tridnn.ops.conv.problem import ConvProblem
 
@@ -36,6 +37,8 @@ def _evaluate(problem: ConvProblem, operands: Mapping[str, Tensor]) -> Tensor:
     else:
         acc = _scatter(tensors[feature], tensors["w"], output.shape, geometry)
     per_channel = (-1,) + (1,) * len(geometry.stride)
+    if "mean" in tensors:
+        acc = (acc - tensors["mean"].reshape(per_channel)) / (tensors["variance"] + EPSILON).sqrt().reshape(per_channel)
     if "scale" in tensors:
         acc = acc * tensors["scale"].reshape(per_channel)
     if "bias" in tensors:

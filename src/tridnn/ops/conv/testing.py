@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tridnn.core.epilogue import Activation
 from tridnn.core.test_inputs import TestInputs, real_values, small_integers
@@ -34,11 +35,12 @@ def samples() -> Sequence[ConvProblem]:
 
 def test_inputs(problem: ConvProblem, generator: torch.Generator) -> Iterator[TestInputs]:
     """Integers show any misplaced term, and real data shows lost bits."""
-    yield _integers(problem, generator)
+    if not problem.epilogue.variance:  # whose root is no integer
+        yield integers(problem, generator)
     yield _real_data(problem, generator)
 
 
-def _integers(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
+def integers(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
     """Small integers, sparse enough that a sum of eight standard deviations is still exact in the output's dtype."""
     (output,) = problem.outputs.values()
     factors = _factors(problem)
@@ -59,6 +61,8 @@ def _real_data(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
     inputs = [
         real_values(spec, generator, deviation if name in factors else 1.0) for name, spec in problem.inputs.items()
     ]
+    if problem.epilogue.variance:
+        inputs[list(problem.inputs).index("variance")].abs_().add_(1)
     return TestInputs("real data", inputs, _tolerance(problem), 1.0)
 
 
@@ -102,15 +106,22 @@ def vendor_call(problem: ConvProblem, inputs: Sequence[Tensor]) -> Callable[[], 
     if problem.direction != "forward":
         mask = [problem.direction == direction for direction in _GRADIENTS]
         backward = torch.ops.aten.convolution_backward
-        return lambda: backward(operands["dy"], x, w, problem.y.shape[1:2], *settings, mask)[mask.index(True)]
+
+        def gradient() -> Tensor:
+            found = backward(operands["dy"], x, w, problem.y.shape[1:2], *settings, mask)[mask.index(True)]
+            return found.add_(operands["residual"]) if "residual" in operands else found
+
+        return gradient
 
     activation, per_channel = problem.epilogue.activation, (-1,) + (1,) * len(stride)
 
     def forward() -> Tensor:
         y = torch.ops.aten.convolution(x, w, None, *settings)
-        if "scale" in operands:
+        if "mean" in operands:
+            y = functional.batch_norm(y, *map(operands.get, ("mean", "variance", "scale", "bias")))
+        elif "scale" in operands:
             y *= operands["scale"].reshape(per_channel)
-        if "bias" in operands:
+        if "bias" in operands and "mean" not in operands:
             y += operands["bias"].reshape(per_channel)
         if "residual" in operands:
             y += operands["residual"]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tridnn.core.epilogue import Activation
 from tridnn.core.tensors import accumulator_dtype
+from tridnn.ops.norm.problem import MASK_BITS
 
 
 def normalize(
@@ -36,3 +38,26 @@ def normalize(
         if given is not None and given is not updated and statistics in ("batch", "instance"):
             given.copy_(updated)  # type: ignore[arg-type]
     return y
+
+
+def statistics_of(x: Tensor, statistics: str, groups: int, eps: float) -> list[Tensor]:
+    """The mean and invstd of each set."""
+    sets = {"batch": x.shape[1], "group": x.shape[0] * groups, "instance": x.shape[0] * x.shape[1]}[statistics]
+    values = (x.transpose(0, 1) if statistics == "batch" else x).reshape(sets, -1)
+    variance, mean = torch.var_mean(values.to(accumulator_dtype(x.dtype)), 1, correction=0)
+    return [mean, (variance + eps).rsqrt()]
+
+
+def pack_slopes(z: Tensor, activation: Activation) -> Tensor:
+    """The mask of an activation's inputs."""
+    is_clipped = (z <= activation.lower) | (z > activation.upper if activation.inclusive else z >= activation.upper)
+    return (~is_clipped.unflatten(1, (-1, MASK_BITS)) * _bit_values(z)).sum(2, dtype=torch.uint8)
+
+
+def masked_gradient(dy: Tensor, mask: Tensor, activation: Activation) -> Tensor:
+    has_unit_slope = (mask.unsqueeze(2) & _bit_values(dy)).flatten(1, 2) != 0
+    return torch.where(has_unit_slope, dy, dy * activation.slope if activation.slope else 0)
+
+
+def _bit_values(image: Tensor) -> Tensor:
+    return (2 ** torch.arange(MASK_BITS, device=image.device)).to(torch.uint8).view(-1, *[1] * (image.dim() - 2))

@@ -15,10 +15,10 @@ from tridnn.bindings.op import Grad, Meta, Optionals, Specs, Tensors, spread
 from tridnn.core import compat
 from tridnn.core.epilogue import IDENTITY, Activation
 from tridnn.core.options import Env
-from tridnn.core.tensors import TensorSpec, accumulator_dtype
-from tridnn.ops.norm.eager import normalize
+from tridnn.core.tensors import TensorSpec, accumulator_dtype, dense_strides
+from tridnn.ops.norm.eager import masked_gradient, normalize, pack_slopes, statistics_of
 from tridnn.ops.norm.layout import result_strides
-from tridnn.ops.norm.problem import Normalization, NormProblem
+from tridnn.ops.norm.problem import MASK_BITS, Normalization, NormProblem, mask_shape
 
 _MEASURED = {"batch": "batch", "group": "group", "instance": "group"}  # what the problem calls them; else "running"
 
@@ -42,6 +42,7 @@ class BackwardInputs(NamedTuple):
     dy: Tensor
     mean: Tensor | None
     invstd: Tensor | None
+    mask: Tensor | None = None
 
 
 class Norm(NamedTuple):
@@ -51,11 +52,15 @@ class Norm(NamedTuple):
     fp32_output: bool = False
     kernel: str = ""  # which of aten's it stands for, "native" or "vendor"; by default, the one that PyTorch picks
     parameter_gradients: bool = True
+    masked: bool = False  # see Normalization
+    layout: str = ""  # of y: "first" or "last", by where the channels lie; by default, PyTorch's
     eps: float = 1e-5
     momentum: float = 0.1
 
 
 def _strides(t: Inputs | BackwardInputs, norm: Norm) -> tuple[int, ...]:
+    if norm.layout and isinstance(t, Inputs):
+        return dense_strides(t.x.shape, norm.layout == "last")
     is_native = norm.kernel == "native"
     if not norm.kernel and t.x.is_cuda and norm.statistics in ("batch", "running"):
         is_native = not compat.batch_norm_uses_vendor(t.x, t.weight, t.bias, norm.statistics == "batch")
@@ -68,13 +73,14 @@ def _parameter_dtype(t: Inputs | BackwardInputs, otherwise: torch.dtype) -> torc
 
 def _infer(t: Inputs, norm: Norm) -> dict[str, Meta]:
     outputs = {"y": Meta(tuple(t.x.shape), _strides(t, norm), torch.float32 if norm.fp32_output else t.x.dtype)}
+    mask = {"mask": Meta.dense(mask_shape(t.x.shape), torch.uint8, channels_last=True)} if norm.masked else {}
     if norm.statistics not in _MEASURED:
-        return outputs
+        return outputs | mask
     shape = {"batch": t.x.shape[1:2], "group": (t.x.shape[0], max(norm.groups, 0)), "instance": t.x.shape[:2]}
     # aten's group norm keeps its statistics in the dtype of its parameters, and its derivatives count on that.
     is_narrow = norm.kernel and norm.statistics == "group" and _parameter_dtype(t, t.x.dtype) == t.x.dtype
     saved = Meta.dense(shape[norm.statistics], t.x.dtype if is_narrow else accumulator_dtype(t.x.dtype))
-    return outputs | {"mean": saved, "invstd": saved}
+    return outputs | {"mean": saved, "invstd": saved} | mask
 
 
 def _infer_backward(t: BackwardInputs, norm: Norm) -> dict[str, Meta]:
@@ -82,7 +88,9 @@ def _infer_backward(t: BackwardInputs, norm: Norm) -> dict[str, Meta]:
     if norm.parameter_gradients:
         per_channel = Meta.dense(t.x.shape[1:2], _parameter_dtype(t, accumulator_dtype(t.x.dtype)))
         outputs |= {"dweight": per_channel, "dbias": per_channel}
-    return outputs if t.residual is None else outputs | {"dresidual": outputs["dx"]._replace(dtype=t.residual.dtype)}
+    if t.residual is not None or norm.masked:
+        outputs["dresidual"] = outputs["dx"]._replace(dtype=(t.dy if t.residual is None else t.residual).dtype)
+    return outputs
 
 
 def _problems(specs: Specs, norm: Norm, env: Env) -> list[NormProblem]:
@@ -96,6 +104,7 @@ def _problems(specs: Specs, norm: Norm, env: Env) -> list[NormProblem]:
         parameter_gradients=norm.parameter_gradients,
         fp32_output=norm.fp32_output,
         narrow_statistics=is_narrow and saved["mean"].dtype == x.dtype,
+        masked=norm.masked,
     )
     given = {name: spec for name, spec in specs.items() if name not in saved} | ({} if is_forward else saved)
     return [NormProblem.of("forward" if is_forward else "backward", layer, given, specs["y" if is_forward else "dx"])]
@@ -112,8 +121,20 @@ def _eager(t: Inputs, norm: Norm) -> Tensors:
     return [y.to(torch.float32 if norm.fp32_output else t.x.dtype)]
 
 
+def _auxiliary(t: Inputs, norm: Norm) -> Tensors:
+    found = statistics_of(t.x, norm.statistics, norm.groups, norm.eps) if norm.statistics in _MEASURED else []
+    if not norm.masked:
+        return found
+    running = [None, None] if found else list(t[4:])
+    z = normalize(*t[:3], running, norm.statistics, norm.groups, norm.eps, norm.momentum) + t.residual  # type: ignore[operator]
+    return [*found, pack_slopes(z, norm.activation)]
+
+
 def _eager_backward(t: BackwardInputs, norm: Norm) -> Tensors:
     """The statistics are measured again, so that derivatives of this reach x through them."""
+    if t.mask is not None:
+        dz = masked_gradient(t.dy, t.mask, norm.activation)
+        return [*_eager_backward(t._replace(dy=dz, mask=None), norm._replace(activation=IDENTITY, masked=False)), dz]
     wants = norm.parameter_gradients
     weight = t.x.new_ones(t.x.shape[1]) if wants and t.weight is None else t.weight
     bias = t.x.new_zeros(t.x.shape[1]) if wants and t.bias is None else t.bias
@@ -123,20 +144,29 @@ def _eager_backward(t: BackwardInputs, norm: Norm) -> Tensors:
 
 
 def _save(t: Inputs, norm: Norm, outputs: Tensors) -> Optionals:
-    return (*t[:4], None, None, *outputs[1:3]) if norm.statistics in _MEASURED else (*t, None, None)
+    """Only an activation's slope needs the residual, and then only if no mask holds it."""
+    residual = None if norm.masked or norm.activation == IDENTITY else t.residual
+    statistics = (None, None, *outputs[1:3]) if norm.statistics in _MEASURED else (*t[4:], None, None)
+    return *t[:3], residual, *statistics, outputs[-1] if norm.masked else None
 
 
 def _backward(saved: Sequence[Any], norm: Norm, grads: Tensors, needs_grad: Sequence[bool]) -> Optionals:
     wants = needs_grad[1] or needs_grad[2]
     found = BACKWARD(BackwardInputs._make((*saved[:6], grads[0], *saved[6:])), norm._replace(parameter_gradients=wants))
-    found = spread(found, (True, wants, wants, saved[3] is not None, False, False))  # type: ignore[assignment]
-    return [each if needed else None for each, needed in zip(found, needs_grad, strict=True)]
+    dresidual = grads[0] if norm.activation == IDENTITY else found[-1]
+    gradients = (*spread(found, (True, wants, wants)), dresidual, None, None)
+    return [each if needed else None for each, needed in zip(gradients, needs_grad, strict=True)]
+
+
+def may_mask(activation: Activation, channels: int) -> bool:
+    """Whether a norm with a residual can save a mask. An epilogue reads its bytes in pairs."""
+    return activation.has_two_slopes and channels % (2 * MASK_BITS) == 0
 
 
 def _mutates(norm: Norm) -> tuple[str, ...]:
     return ("running_mean", "running_var") if norm.statistics in _MEASURED else ()
 
 
-_GRAD = Grad(_save, _backward, auxiliary=slice(1, None))
-FORWARD = Operator("norm", Inputs, Norm, _infer, _problems, _eager, _GRAD, mutates=_mutates)
+GRAD = Grad(_save, _backward, auxiliary=slice(1, None))
+FORWARD = Operator("norm", Inputs, Norm, _infer, _problems, _eager, GRAD, mutates=_mutates, auxiliary=_auxiliary)
 BACKWARD = Operator("norm_backward", BackwardInputs, Norm, _infer_backward, _problems, _eager_backward)

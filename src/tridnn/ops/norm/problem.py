@@ -17,8 +17,9 @@ from tridnn.core.problem import Problem, nearby
 from tridnn.core.problem_string import ProblemString, switch
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec, accumulator_dtype
 
-# Every operand that may be given, in the order that a Plan takes them. The last three belong to the backward pass.
-OPERANDS = ("x", "weight", "bias", "residual", "running_mean", "running_var", "dy", "mean", "invstd")
+# Every operand that may be given, in the order that a Plan takes them. The last four belong to the backward pass.
+OPERANDS = ("x", "weight", "bias", "residual", "running_mean", "running_var", "dy", "mean", "invstd", "mask")
+MASK_BITS = 8  # channels that share a byte of a mask
 _INVARIANT_BATCH = 32  # the batch whose summation order every other follows under `batch_invariant`
 
 
@@ -37,6 +38,12 @@ class Normalization(NamedTuple):
     parameter_gradients: bool = True
     fp32_output: bool = False  # from a 16-bit input, as autocast has it
     narrow_statistics: bool = False  # mean and invstd are saved in the dtype of x; y uses them before they are rounded
+    masked: bool = False  # the activation's slope is saved as a bit, so that the backward pass needs no residual
+
+
+def mask_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """A mask is channels-last bytes, each with its first channel in the lowest bit."""
+    return shape[0], shape[1] // MASK_BITS, *shape[2:]
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +71,12 @@ class NormProblem(Problem):
             raise InvalidArgumentError(f"eps must be finite and at least 0, not {layer.eps}")
         if not math.isfinite(layer.momentum):
             raise InvalidArgumentError(f"momentum must be finite, not {layer.momentum}")
-        Activation.parse(layer.activation)
+        if not Activation.parse(layer.activation).has_two_slopes and layer.masked:
+            raise InvalidArgumentError(f"one bit cannot hold the slope of {layer.activation}")
+        if layer.masked and (shape[1] % MASK_BITS or ("residual" in self.inputs) != (self.direction == "forward")):
+            raise InvalidArgumentError(f"a mask stands for a residual, and needs a multiple of {MASK_BITS} channels")
+        if self.inputs.get("mask") != (self.mask if self.direction == "backward" else None):
+            raise UnsupportedError("the mask is not as the forward direction leaves it")
         running = {"running_mean", "running_var"} & self.inputs.keys()
         saved = {"mean", "invstd"} & self.inputs.keys()
         if len(running) == 1 or (layer.statistics == "running" and not running and len(saved) < 2):
@@ -73,7 +85,7 @@ class NormProblem(Problem):
             "dy" in self.inputs or (saved and (running or layer.statistics != "running"))
         ):
             raise InvalidArgumentError("dy, mean and invstd are inputs of the backward direction only")
-        for name, spec in {**self.inputs, "result": self.result}.items():
+        for name, spec in self._values.items():
             if spec.dtype not in DTYPE_NAMES:
                 raise UnsupportedError(f"{name} has dtype {spec.dtype}; normalisation takes {', '.join(DTYPES)}")
             per_set = (self.sets,) if name not in ("weight", "bias") else shape[1:2]
@@ -92,10 +104,14 @@ class NormProblem(Problem):
         y = replace(x.densified(), dtype=torch.float32 if layer.fp32_output else x.dtype)
         if direction == "backward":
             given = {"dy": y, **given}
+            if layer.masked and len(x.shape) > 1:
+                given = {"mask": _mask_spec(x), **given}
             if layer.statistics != "running" and len(x.shape) > 1:
                 sets = x.shape[0] * max(layer.groups, 0) if layer.statistics == "group" else x.shape[1]
                 saved = TensorSpec.dense((sets,), x.dtype if layer.narrow_statistics else accumulator_dtype(x.dtype))
                 given = {"mean": saved, "invstd": saved, **given}
+        else:
+            given = {name: spec for name, spec in given.items() if name != "mask"}  # which is an output
         operands = tuple((name, given[name]) for name in OPERANDS if name in given)
         return NormProblem(direction, layer, operands, result or (y if direction == "forward" else x.densified()))
 
@@ -120,10 +136,19 @@ class NormProblem(Problem):
     def activation(self) -> Activation:
         return Activation.parse(self.layer.activation)
 
+    @property
+    def mask(self) -> TensorSpec | None:
+        return _mask_spec(self.x) if self.layer.masked else None
+
+    @property
+    def _values(self) -> dict[str, TensorSpec]:
+        """The inputs that hold numbers, and the result."""
+        return {name: spec for name, spec in self.operands if name != "mask"} | {"result": self.result}
+
     @cached_property
     def mixes_layouts(self) -> bool:
         """Whether some tensors of x's shape are channels-last and others channels-first."""
-        layouts = {spec.channels_last for spec in (*self.inputs.values(), self.result) if len(spec.shape) > 1}
+        layouts = {spec.channels_last for spec in self._values.values() if len(spec.shape) > 1}
         return len(layouts) > 1 and self.x.shape[1] > 1 and math.prod(self.x.shape[2:]) > 1
 
     @cached_property
@@ -138,14 +163,15 @@ class NormProblem(Problem):
             if self.layer.parameter_gradients:
                 dtype = next((given[name].dtype for name in ("weight", "bias") if name in given), wide)
                 found |= dict.fromkeys(("dweight", "dbias"), TensorSpec.dense(self.x.shape[1:2], dtype))
-            if "residual" in given:
-                found["dresidual"] = replace(self.result, dtype=given["residual"].dtype)
+            if "residual" in given or self.mask:
+                found["dresidual"] = replace(self.result, dtype=given.get("residual", given["dy"]).dtype)
             return found
+        mask = {"mask": self.mask} if self.mask else {}
         if self.layer.statistics == "running":
-            return {"y": self.result}
+            return {"y": self.result, **mask}
         saved = TensorSpec.dense((self.sets,), self.x.dtype if self.layer.narrow_statistics else wide)
         updated = {f"new_{name}": spec for name, spec in given.items() if name.startswith("running")}
-        return {"y": self.result, "mean": saved, "invstd": saved, **updated}
+        return {"y": self.result, "mean": saved, "invstd": saved, **mask, **updated}
 
     @property
     def flops(self) -> int:
@@ -165,7 +191,7 @@ class NormProblem(Problem):
             return ()
         layer = self.layer._replace(parameter_gradients="weight" in needs_grad or "bias" in needs_grad)
         unused = [] if layer.statistics == "running" else ["running_mean", "running_var"]
-        unused += ["bias"] if layer.activation == "identity" else []
+        unused += ["bias", "residual"] if layer.activation == "identity" or layer.masked else []
         given = {name: spec for name, spec in self.operands if name not in unused}
         dx = TensorSpec.dense(self.x.shape, self.x.dtype) if layer.statistics == "running" else None  # see layout.py
         return [NormProblem.of("backward", layer, given, dx)]
@@ -176,7 +202,7 @@ class NormProblem(Problem):
 
         def dense(name: str, spec: TensorSpec) -> TensorSpec:
             if len(spec.shape) > 1:
-                return spec.densified((batch, *spec.shape[1:]))
+                return TensorSpec.dense((batch, *spec.shape[1:]), spec.dtype, name == "mask" or spec.channels_last)
             return spec.densified(None if name in ("weight", "bias") else (sets,))
 
         operands = tuple((name, dense(name, spec)) for name, spec in self.operands)
@@ -186,14 +212,14 @@ class NormProblem(Problem):
     def from_words(cls, words: Sequence[str]) -> NormProblem:
         """Reads the likes of `forward bf16 batch x=8x64x56x56:last weight=64:fp32 bias=64:fp32`."""
         readers: dict[str, Any] = {"groups": int, "eps": float, "momentum": float, "activation": str}
-        readers |= dict.fromkeys(("parameter_gradients", "fp32_output", "narrow_statistics"), switch)
-        direction, statistics, tensors, settings = ProblemString.read(words, (*OPERANDS, "result"), readers)
+        readers |= dict.fromkeys(("parameter_gradients", "fp32_output", "narrow_statistics", "masked"), switch)
+        direction, statistics, tensors, settings = ProblemString.read(words, (*OPERANDS[:-1], "result"), readers)
         return cls.of(direction, Normalization(statistics, **settings), tensors, tensors.get("result"))
 
     def __str__(self) -> str:
         usual = NormProblem.of(self.direction, self.layer, self._required)
         implied = {**usual.inputs, "result": usual.result}
-        named = {**self.inputs, "result": self.result}
+        named = self._values
         tensors = {name: spec for name, spec in named.items() if name in self._required or spec != implied.get(name)}
         defaults = Normalization._field_defaults
         settings = {name: value for name in defaults if (value := getattr(self.layer, name)) != defaults[name]}
@@ -202,8 +228,12 @@ class NormProblem(Problem):
     @property
     def _required(self) -> dict[str, TensorSpec]:
         """The operands that the text form cannot leave out."""
-        implied = ("dy",) if self.layer.statistics == "running" else ("dy", "mean", "invstd")
+        implied = ("dy", "mask") if self.layer.statistics == "running" else ("dy", "mask", "mean", "invstd")
         return {name: spec for name, spec in self.operands if name not in implied}
 
     def __repr__(self) -> str:
         return f"<NormProblem {self}>"
+
+
+def _mask_spec(x: TensorSpec) -> TensorSpec:
+    return TensorSpec.dense(mask_shape(x.shape), torch.uint8, channels_last=True)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tridnn.core.epilogue import Activation
 from tridnn.core.test_inputs import TestInputs, real_values
-from tridnn.ops.norm.problem import Normalization, NormProblem
+from tridnn.ops.norm.problem import MASK_BITS, Normalization, NormProblem
 
 Operands = Mapping[str, Tensor]
 
@@ -41,13 +41,26 @@ def forward(layer: Normalization, operands: Operands) -> dict[str, Tensor]:
             count = values.numel() / mean.numel()
             outputs["new_running_mean"] = operands["running_mean"].lerp(mean, layer.momentum)
             outputs["new_running_var"] = operands["running_var"].lerp(variance * count / (count - 1), layer.momentum)
-    return outputs | {"y": Activation.parse(layer.activation)(_preactivation(layer, {**operands, **outputs}))}
+    z = _preactivation(layer, {**operands, **outputs})
+    if layer.masked:
+        bits = (_times_slope(layer, torch.ones_like(z), z) == 1).unflatten(1, (-1, MASK_BITS))
+        outputs["mask"] = sum((bits[:, :, bit] * 2.0**bit for bit in range(MASK_BITS)), z.new_zeros(()))
+    return outputs | {"y": Activation.parse(layer.activation)(z)}
+
+
+def _times_slope(layer: Normalization, dy: Tensor, z: Tensor) -> Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        z = z.clone().requires_grad_()
+        return torch.autograd.grad(Activation.parse(layer.activation)(z), z, dy.clone())[0]
 
 
 def backward(layer: Normalization, operands: Operands) -> dict[str, Tensor]:
-    with torch.inference_mode(False), torch.enable_grad():
-        z = _preactivation(layer, operands).clone().requires_grad_()
-        (dz,) = torch.autograd.grad(Activation.parse(layer.activation)(z), z, operands["dy"].clone())
+    if layer.masked:
+        bits = torch.stack([operands["mask"] // 2**bit % 2 for bit in range(MASK_BITS)], 2).flatten(1, 2)
+        slope = Activation.parse(layer.activation).slope
+        dz = torch.where(bits == 1, operands["dy"], operands["dy"] * slope if slope else 0)
+    else:
+        dz = _times_slope(layer, operands["dy"], _preactivation(layer, operands))
     x_hat, invstd = _standardized(layer, operands)
     grad = _in_sets(layer, dz * _along_channels(operands["weight"], dz) if "weight" in operands else dz)
     if layer.statistics != "running":
@@ -83,19 +96,44 @@ def _preactivation(layer: Normalization, operands: Operands) -> Tensor:
 
 
 def test_inputs(problem: NormProblem, generator: torch.Generator) -> Iterator[TestInputs]:
-    tolerance = 2**-40 if problem.x.dtype == torch.float64 else 2**-13
-    operands = {name: real_values(spec, generator) for name, spec in problem.inputs.items()}
+    operands = real_operands(problem, generator)
+    if (
+        problem.direction == "forward"
+        and problem.layer.statistics != "running"
+        and problem.x.numel >= 64 * problem.sets
+    ):
+        far = operands | {"x": operands["x"] + (60 if problem.x.dtype == torch.bfloat16 else 1000)}
+        yield TestInputs("data far from zero", list(clear_of_kinks(problem, far).values()), 8 * tolerance(problem))
+    yield TestInputs("real data", list(clear_of_kinks(problem, operands).values()), tolerance(problem))
+
+
+def tolerance(problem: NormProblem) -> float:
+    return 2**-40 if problem.x.dtype == torch.float64 else 2**-13
+
+
+def real_operands(problem: NormProblem, generator: torch.Generator) -> dict[str, Tensor]:
+    operands = {name: real_values(spec, generator) for name, spec in problem.inputs.items() if name != "mask"}
     operands |= {name: operands[name].abs() + 0.5 for name in ("running_var", "invstd") if name in operands}
+    if "weight" in operands:
+        operands["weight"] += operands["weight"].sign() / 2  # so that x moves each preactivation
     operands["x"] += 2  # so that no sum is small by chance
     if problem.direction == "backward":
         operands["dy"] += 0.5
-        z, activation = _preactivation(problem.layer, {n: t.double() for n, t in operands.items()}), problem.activation
-        for kink in (activation.lower, activation.upper):  # there, a rounding decides the derivative
-            operands["dy"].masked_fill_((z - kink).abs() < 2**-10, 0)
-    elif problem.layer.statistics != "running" and problem.x.numel >= 64 * problem.sets:
-        far = operands | {"x": operands["x"] + (60 if problem.x.dtype == torch.bfloat16 else 1000)}
-        yield TestInputs("data far from zero", list(far.values()), 8 * tolerance)
-    yield TestInputs("real data", list(operands.values()), tolerance)
+    if "mask" in problem.inputs:
+        operands["mask"] = problem.inputs["mask"].empty(generator.device).random_(generator=generator)
+    return operands
+
+
+def clear_of_kinks(problem: NormProblem, operands: Operands) -> dict[str, Tensor]:
+    """Moves each preactivation away from where a rounding would decide the derivative."""
+    layer, operands = problem.layer, dict(operands)
+    if layer.masked == (problem.direction == "forward"):
+        wide = {name: tensor.double() for name, tensor in operands.items()}
+        z = _preactivation(layer, wide | forward(layer, wide) if layer.masked else wide)
+        moved = "residual" if "residual" in operands else "x"
+        for kink in problem.activation.kinks:
+            operands[moved] = operands[moved] + ((z - kink).abs() < 2**-10) * (operands[moved].abs() / 4 + 0.25)
+    return operands
 
 
 def vendor_call(problem: NormProblem, inputs: Sequence[Tensor]) -> Callable[[], object] | None:

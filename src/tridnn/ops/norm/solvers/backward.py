@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from tridnn.kernels.access import read, write
-from tridnn.kernels.activations import activation_gradient
+from tridnn.kernels.activations import activation_gradient, masked_gradient
 from tridnn.kernels.epilogue import DeviceEpilogue
 from tridnn.kernels.indexing import Strided, cdiv
 from tridnn.kernels.pdl import pdl_wait
@@ -31,6 +31,7 @@ from tridnn.ops.norm.solvers.tiles import (
     channel_tile,
     group_tile,
     load_affine,
+    load_bits,
     preactivation,
     reduce_partials,
     step_index,
@@ -41,12 +42,11 @@ from tridnn.ops.norm.solvers.tiles import (
 
 
 class BackwardTensors(NamedTuple):
-    """The tensors that have x's shape."""
-
     x: Any
     dy: Any
     dx: Any
     dresidual: Any
+    mask: Any
 
 
 @triton.jit
@@ -150,12 +150,17 @@ def _load_step(
     epilogue: DeviceEpilogue,
     index: tl.tuple,
     mask: tl.tensor,
+    tile: ChannelTile,
     params: NormParams,
 ) -> Any:
-    """Returns x - mean, and dz. The preactivation is recomputed, so the forward pass need not save it."""
+    """Returns x - mean, and dz. Without a mask the preactivation is recomputed, so it need not be saved."""
     centred = read(tensors.x, index, mask, params.DOUBLE) - affine.mean
     dy = read(tensors.dy, index, mask, params.DOUBLE)
-    return centred, activation_gradient(dy, preactivation(centred, affine, epilogue, index, mask), epilogue.activation)
+    if tensors.mask is None:
+        dz = activation_gradient(dy, preactivation(centred, affine, epilogue, index, mask), epilogue.activation)
+    else:
+        dz = masked_gradient(dy, load_bits(tensors.mask, index, tile, params), epilogue.activation)
+    return centred, dz
 
 
 @triton.jit
@@ -166,7 +171,7 @@ def _sum_gradients(
     acc1, acc2 = zero_acc(params), zero_acc(params)
     for step in range(tile.split, params.steps, params.splits):
         index, mask = step_index(params.steps - 1 - step, tile, params)
-        centred, dz = _load_step(tensors, affine, epilogue, index, mask, params)
+        centred, dz = _load_step(tensors, affine, epilogue, index, mask, tile, params)
         acc1 += fold_columns(dz, params.ACC_COLUMNS)
         acc2 += fold_columns(dz * centred, params.ACC_COLUMNS)
     return sum_columns(acc1), sum_columns(acc2) * affine.invstd
@@ -189,7 +194,7 @@ def _write_dx(
     steps = cdiv(params.steps, params.splits)
     for step in range(tile.split * steps, tl.minimum(tile.split * steps + steps, params.steps)):
         index, mask = step_index(step, tile, params)
-        centred, dz = _load_step(tensors, affine, epilogue, index, mask, params)
+        centred, dz = _load_step(tensors, affine, epilogue, index, mask, tile, params)
         if group_sums is None:
             dx = dz * affine.scale
         else:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tridnn.core.integers import cdiv, fitting_tile, power_of_two, round_up
-from tridnn.ops.norm.problem import NormProblem
+from tridnn.ops.norm.problem import MASK_BITS, NormProblem
 
 NO_LIMIT = 2**30
 # Flat indexing has a partial sum for each element of a sample, which a small batch cannot repay.
@@ -63,7 +63,8 @@ def prefers_flat(problem: NormProblem) -> bool:
     """Whether flat indexing gives vector loads that the usual indexing cannot, and the batch is large enough for it."""
     sizes = NormSizes.of(problem)
     has_odd_rows = not sizes.channels_last and not problem.mixes_layouts and sizes.pixels % 4 > 0
-    return has_odd_rows and sizes.samples >= _MIN_FLAT_SAMPLES and sizes.channels * sizes.pixels % 8 == 0
+    is_large = sizes.samples >= _MIN_FLAT_SAMPLES
+    return has_odd_rows and is_large and sizes.channels * sizes.pixels % 8 == 0 and not problem.mask
 
 
 def streaming_tile(
@@ -71,7 +72,7 @@ def streaming_tile(
 ) -> NormConfig:
     """A tile for operands of one layout: about `channels` rows if that is channels-last, and else one long row."""
     sizes = NormSizes.of(problem, flat)
-    channels_last = sizes.channels_last
+    channels_last, min_c = sizes.channels_last, max(min_c, MASK_BITS if problem.mask else 1)
     needs_few_registers = (
         problem.direction == "forward" and problem.x.dtype.itemsize == 2 and (channels_last or min_c == 1)
     )

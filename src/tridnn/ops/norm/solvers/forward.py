@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from tridnn.kernels.access import read, widened, write
-from tridnn.kernels.activations import activate
-from tridnn.kernels.epilogue import DeviceEpilogue
+from tridnn.kernels.activations import activate, has_unit_slope
+from tridnn.kernels.epilogue import DeviceEpilogue, add_two_terms
 from tridnn.kernels.indexing import Strided, address, cdiv, unravel
 from tridnn.kernels.pdl import pdl_wait
 from tridnn.kernels.reductions import fold_columns, sum_columns
@@ -23,7 +23,6 @@ from tridnn.ops.norm.solvers.tiles import (
     NormParams,
     Partials,
     Statistics,
-    add_two_terms,
     channel_tile,
     group_tile,
     inverse_std,
@@ -32,10 +31,17 @@ from tridnn.ops.norm.solvers.tiles import (
     preactivation,
     reduce_partials,
     step_index,
+    store_bits,
     store_partials,
     sum_over_groups,
     zero_acc,
 )
+
+
+class ForwardTensors(NamedTuple):
+    x: Any
+    y: Any
+    mask: Any
 
 
 class RunningStatistics(NamedTuple):
@@ -48,8 +54,7 @@ class RunningStatistics(NamedTuple):
 
 @triton.jit
 def norm_forward_single_pass(
-    x: Strided,
-    y: Strided,
+    tensors: ForwardTensors,
     probes: tl.tuple,
     statistics: Statistics,
     running: RunningStatistics,
@@ -61,12 +66,12 @@ def norm_forward_single_pass(
     """Computes the statistics and y. A program owns whole groups, so its second read of x comes from L2."""
     tile = channel_tile(first_program + tl.program_id(0), params)
     pdl_wait(params.PDL)
-    shift = _load_shift(x, probes, tile, params)
-    sum1, sum2 = _sum_moments(x, shift, tile, params)
+    shift = _load_shift(tensors.x, probes, tile, params)
+    sum1, sum2 = _sum_moments(tensors.x, shift, tile, params)
     leads_group = tile.mask & (tile.channel % params.group_size == 0)
     sum1, sum2 = sum_over_groups(sum1, GROUP_ROWS), sum_over_groups(sum2, GROUP_ROWS)
-    mean, invstd = _finalize_statistics(shift, sum1, sum2, statistics, running, tile.group, leads_group)
-    _write_y(x, y, make_affine(mean, invstd, epilogue, tile), epilogue, tile, params)
+    mean, invstd = finalize_statistics(shift, sum1, sum2, statistics, running, tile.group, leads_group)
+    _write_y(tensors, make_affine(mean, invstd, epilogue, tile), epilogue, tile, params)
 
 
 @triton.jit
@@ -97,7 +102,7 @@ def norm_forward_reduce(
     pdl_wait(PDL)
     shift = tl.load(address(shifts, (group,)), mask, 0.0)
     sum1, sum2 = reduce_partials(partials, group, mask, None)
-    mean, invstd = _finalize_statistics(shift, sum1, sum2, statistics, running, group, mask)
+    mean, invstd = finalize_statistics(shift, sum1, sum2, statistics, running, group, mask)
     if rounded is not None:
         write(rounded[0], (group,), mean, mask)
         write(rounded[1], (group,), invstd, mask)
@@ -105,8 +110,7 @@ def norm_forward_reduce(
 
 @triton.jit
 def norm_forward_apply(
-    x: Strided,
-    y: Strided,
+    tensors: ForwardTensors,
     statistics: Statistics,
     epilogue: DeviceEpilogue,
     params: NormParams,
@@ -115,7 +119,7 @@ def norm_forward_apply(
     """Computes y from known statistics. A program owns one split of a tile of channels."""
     tile = channel_tile(first_program + tl.program_id(0), params)
     pdl_wait(params.PDL)
-    _write_y(x, y, load_affine(statistics, epilogue, tile, params), epilogue, tile, params)
+    _write_y(tensors, load_affine(statistics, epilogue, tile, params), epilogue, tile, params)
 
 
 @triton.jit
@@ -145,7 +149,7 @@ def _sum_moments(x: Strided, shift: tl.tensor, tile: ChannelTile, params: NormPa
 
 
 @triton.jit
-def _finalize_statistics(
+def finalize_statistics(
     shift: tl.tensor,
     sum1: tl.tensor,
     sum2: tl.tensor,
@@ -174,10 +178,12 @@ def _finalize_statistics(
 
 @triton.jit
 def _write_y(
-    x: Strided, y: Strided, affine: Affine, epilogue: DeviceEpilogue, tile: ChannelTile, params: NormParams
+    tensors: ForwardTensors, affine: Affine, epilogue: DeviceEpilogue, tile: ChannelTile, params: NormParams
 ) -> None:
     steps = cdiv(params.steps, params.splits)
     for step in range(tile.split * steps, tl.minimum(tile.split * steps + steps, params.steps)):
         index, mask = step_index(step, tile, params)
-        z = preactivation(read(x, index, mask, params.DOUBLE) - affine.mean, affine, epilogue, index, mask)
-        write(y, index, activate(z, epilogue.activation), mask)
+        z = preactivation(read(tensors.x, index, mask, params.DOUBLE) - affine.mean, affine, epilogue, index, mask)
+        write(tensors.y, index, activate(z, epilogue.activation), mask)
+        if tensors.mask is not None:
+            store_bits(tensors.mask, index, has_unit_slope(z, epilogue.activation), tile, params)

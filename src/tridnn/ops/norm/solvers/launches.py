@@ -21,10 +21,11 @@ from tridnn.kernels.pdl import supports_pdl
 from tridnn.ops.norm.problem import NormProblem
 from tridnn.ops.norm.solvers.backward import BackwardTensors, norm_backward_reduce
 from tridnn.ops.norm.solvers.configs import NormConfig, NormSizes, joins_samples
-from tridnn.ops.norm.solvers.forward import RunningStatistics
+from tridnn.ops.norm.solvers.forward import ForwardTensors, RunningStatistics
 from tridnn.ops.norm.solvers.tiles import NormParams, Partials, Statistics
 
 _ACC_PER_WARP = 256  # elements: one vector of 8 for each thread
+_MANY_SPLITS = 1536  # as a convolution's tiles give: each step of a loop over them waits for memory
 _PROBES = (0.21, 0.47, 0.79)  # fractions of each axis of a group, clear of its edges, where padding skews the values
 
 
@@ -34,7 +35,7 @@ class NormScheduleBuilder:
     def __init__(self, problem: NormProblem, target: Target, config: NormConfig) -> None:
         self.problem, self.config, self.sizes = problem, config, NormSizes.of(problem, config.flat)
         self._target, self._pdl = target, supports_pdl(target)
-        self._launches: list[Launch] = []
+        self.launches: list[Launch] = []
         self.scratch: list[View] = []
         self.views = {name: problem.view(name) for name in (*problem.inputs, *problem.outputs)}
         images = {name: view for name, view in self.views.items() if len(view.shape) > 1}
@@ -53,11 +54,13 @@ class NormScheduleBuilder:
         self._pixel_vector = widest_vector(self._pixel_shape[-1]) if not channels_last or mixed else 1
 
     def build(self, order: Hashable) -> Schedule:
-        return Schedule(self._launches, order, self.scratch)
+        return Schedule(self.launches, order, self.scratch)
 
     def operand(self, name: str) -> Strided | None:
         if (view := self.views.get(name)) is None:
             return None
+        if name == "mask":
+            return strided(view, self._int64_index, 1)
         channels_last = view.channels_last if self.problem.mixes_layouts else self.sizes.channels_last
         return strided(view, self._int64_index, self._channel_vector if channels_last else self._pixel_vector)
 
@@ -67,16 +70,17 @@ class NormScheduleBuilder:
 
     def new_group_vectors(self, *names: str) -> tuple[Strided, ...]:
         """Scratch buffers with one value for each group."""
-        return self.unhinted(*(self._new_scratch(name, self.problem.sets) for name in names))
+        return self.unhinted(*(self.new_scratch(name, self.problem.sets) for name in names))
 
     def new_partials(self, splits: int) -> tuple[View, View]:
         shape = (self.sizes.instances, splits, self.sizes.channels)
-        return self._new_scratch("partials1", *shape), self._new_scratch("partials2", *shape)
+        return self.new_scratch("partials1", *shape), self.new_scratch("partials2", *shape)
 
     @property
     def epilogue(self) -> DeviceEpilogue:
         weight, bias, residual = map(self.operand, ("weight", "bias", "residual"))
-        if self.problem.direction == "backward" and self.problem.layer.activation == "identity":
+        layer = self.problem.layer
+        if self.problem.direction == "backward" and (layer.activation == "identity" or layer.masked):
             bias = None  # only an activation's slope needs it, so aten's call, which has none, can share the binary
         return DeviceEpilogue(weight, bias, residual, device_activation(self.problem.activation))
 
@@ -95,6 +99,10 @@ class NormScheduleBuilder:
         return RunningStatistics._make(
             [*map(self.operand, names), Scalar.pair("momentum", self.problem.layer.momentum)]
         )
+
+    @property
+    def forward_tensors(self) -> ForwardTensors:
+        return ForwardTensors._make(map(self.operand, ForwardTensors._fields))
 
     @property
     def backward_tensors(self) -> BackwardTensors:
@@ -146,12 +154,14 @@ class NormScheduleBuilder:
         instances, splits, channels = partials[0].shape
         most_terms = 2048 if group_size > splits else 512
         block_terms = next((size for size in (4, 32, 512) if splits * group_size <= size), most_terms)
-        block_groups = min(2048 // block_terms, 32)
+        block_groups, warps = min(2048 // block_terms, 32), 4
+        if splits > _MANY_SPLITS:
+            block_groups, block_terms, warps = 4, 2048, 16
         sizes = (*map(self._integer, (instances, channels // group_size, splits)), self._group_size(group_size))
         sum1, sum2 = self.unhinted(*partials)
         arguments["partials"] = Partials(sum1, sum2, sizes, Constant(block_groups), Constant(block_terms))
         arguments["PDL"] = self._pdl
-        self._add(kernel, cdiv(instances * channels // group_size, block_groups), arguments, warps=4)
+        self._add(kernel, cdiv(instances * channels // group_size, block_groups), arguments, warps)
 
     def launch_parameter_gradients(
         self, partials: tuple[View, View], copies: tuple[Strided, ...] | None = None
@@ -163,7 +173,7 @@ class NormScheduleBuilder:
         per_channel = self.sizes.group_size if self.config.flat else 1
         self.launch_reduce(norm_backward_reduce, (sum1, sum2), per_channel, weight=None, outputs=outputs, copies=copies)
 
-    def _new_scratch(self, name: str, *shape: int) -> View:
+    def new_scratch(self, name: str, *shape: int) -> View:
         self.scratch.append(View.scratch(name, shape, accumulator_dtype(self.problem.x.dtype)))
         return self.scratch[-1]
 
@@ -175,4 +185,4 @@ class NormScheduleBuilder:
 
     def _add(self, kernel: JITFunction, programs: int, arguments: dict[str, object], warps: int) -> None:
         launch = Launch(kernel, (programs,), arguments, warps, pdl=self._pdl)
-        self._launches += chunked(launch, self._target, self._int64_index)
+        self.launches += chunked(launch, self._target, self._int64_index)

@@ -39,6 +39,8 @@ class SinglePass:
             return "it cannot load whole vectors from images of this size"
         if problem.mixes_layouts and (sizes.pixels % 4 or sizes.samples * sizes.pixels <= 64):
             return "it is slow to transpose images of this size"
+        if problem.mask and power_of_two(sizes.group_size) != sizes.group_size:
+            return "programs would share bytes of the mask"
         if sizes.group_size > _MAX_GROUP_SIZE:
             return f"a group has more than {_MAX_GROUP_SIZE} channels"
         config = self.configs(problem, target)[0]
@@ -79,8 +81,12 @@ class SinglePass:
             builder.launch_tiled(kernel, 1, _tile_channels(sizes, config), GROUP_ROWS=group_rows, **arguments)
 
         if problem.direction == "forward":
-            x, y = builder.operand("x"), builder.operand("y")
-            launch(norm_forward_single_pass, x=x, y=y, probes=builder.probes, running=builder.running)
+            launch(
+                norm_forward_single_pass,
+                tensors=builder.forward_tensors,
+                probes=builder.probes,
+                running=builder.running,
+            )
         elif not problem.layer.parameter_gradients:
             launch(norm_backward_single_pass, tensors=builder.backward_tensors, partials=None)
         elif sizes.instances == 1:  # The one instance's partial sums are the parameters' gradients.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tridnn.core.integers import cdiv
-from tridnn.core.schedule import Schedule
+from tridnn.core.schedule import Schedule, View
 from tridnn.core.target import Target
 from tridnn.ops.norm.problem import NormProblem
 from tridnn.ops.norm.solvers.backward import norm_backward_apply, norm_backward_partials, norm_backward_reduce
 from tridnn.ops.norm.solvers.configs import NormConfig, NormSizes, prefers_flat, streaming_tile, transposing_tile
 from tridnn.ops.norm.solvers.forward import norm_forward_apply, norm_forward_partials, norm_forward_reduce
 from tridnn.ops.norm.solvers.launches import NormScheduleBuilder
+from tridnn.ops.norm.solvers.tiles import Statistics
 
 _MAX_SPLIT_STEPS = 256  # A longer chain of additions would lose digits.
 _PROGRAMS_PER_SM = 8  # of 4 warps each
@@ -37,8 +38,7 @@ class SplitReduction:
 
     def schedule(self, problem: NormProblem, target: Target, config: NormConfig) -> Schedule:
         builder = NormScheduleBuilder(problem, target, config)
-        apply_splits = cdiv(builder.sizes.steps(config), config.apply_steps)
-        (_forward if problem.direction == "forward" else _backward)(builder, apply_splits)
+        (_launch_forward if problem.direction == "forward" else _launch_backward)(builder)
         # `apply_steps` decides no sum, and a schedule without scratch has no sums at all.
         return builder.build(order=(self.name, replace(config, apply_steps=1)) if builder.scratch else None)
 
@@ -67,42 +67,55 @@ def _transposing_tiles(problem: NormProblem) -> list[NormConfig]:
     return [warp_wide, small, square] if sizes.channels_last else [small, warp_wide, square]
 
 
-def _forward(builder: NormScheduleBuilder, apply_splits: int) -> None:
-    x, statistics, splits = builder.operand("x"), builder.statistics, builder.config.splits
-    if builder.problem.layer.statistics != "running":
-        (shifts,), partials = builder.new_group_vectors("shifts"), builder.new_partials(splits)
-        builder.launch_tiled(
-            norm_forward_partials,
-            splits,
-            x=x,
-            probes=builder.probes,
-            shifts=shifts,
-            partials=builder.unhinted(*partials),
-        )
-        rounded = None
-        if builder.views["mean"].dtype != partials[0].dtype:  # y needs the statistics before they are rounded.
-            rounded = (statistics.mean, statistics.invstd_or_variance)
-            mean, invstd = builder.new_group_vectors("unrounded_mean", "unrounded_invstd")
-            statistics = statistics._replace(mean=mean, invstd_or_variance=invstd)
-        outputs = {"statistics": statistics, "rounded": rounded, "running": builder.running}
-        builder.launch_reduce(norm_forward_reduce, partials, builder.sizes.group_size, shifts=shifts, **outputs)
-    y = builder.operand("y")
-    builder.launch_tiled(norm_forward_apply, apply_splits, x=x, y=y, statistics=statistics, epilogue=builder.epilogue)
+def _launch_forward(builder: NormScheduleBuilder) -> None:
+    if builder.problem.layer.statistics == "running":
+        launch_forward_apply(builder, builder.statistics)
+        return
+    (shifts,), partials = builder.new_group_vectors("shifts"), builder.new_partials(builder.config.splits)
+    arguments = {"x": builder.operand("x"), "probes": builder.probes, "partials": builder.unhinted(*partials)}
+    builder.launch_tiled(norm_forward_partials, builder.config.splits, None, shifts=shifts, **arguments)
+    statistics, rounded = builder.statistics, None
+    if builder.views["mean"].dtype != partials[0].dtype:  # y needs the statistics before they are rounded.
+        rounded = (statistics.mean, statistics.invstd_or_variance)
+        mean, invstd = builder.new_group_vectors("unrounded_mean", "unrounded_invstd")
+        statistics = statistics._replace(mean=mean, invstd_or_variance=invstd)
+    outputs = {"statistics": statistics, "rounded": rounded, "running": builder.running}
+    builder.launch_reduce(norm_forward_reduce, partials, builder.sizes.group_size, shifts=shifts, **outputs)
+    launch_forward_apply(builder, statistics)
 
 
-def _backward(builder: NormScheduleBuilder, apply_splits: int) -> None:
-    layer, splits, weight = builder.problem.layer, builder.config.splits, builder.operand("weight")
-    common = {"tensors": builder.backward_tensors, "statistics": builder.statistics, "epilogue": builder.epilogue}
+def launch_forward_apply(builder: NormScheduleBuilder, statistics: Statistics) -> None:
+    arguments = {"tensors": builder.forward_tensors, "statistics": statistics, "epilogue": builder.epilogue}
+    builder.launch_tiled(norm_forward_apply, _apply_splits(builder), None, **arguments)
+
+
+def _launch_backward(builder: NormScheduleBuilder) -> None:
+    layer, partials = builder.problem.layer, None
+    if layer.statistics != "running" or layer.parameter_gradients:
+        partials = builder.new_partials(builder.config.splits)
+        arguments = {"partials": builder.unhinted(*partials), **_backward_arguments(builder)}
+        builder.launch_tiled(norm_backward_partials, builder.config.splits, None, **arguments)
+    launch_backward_from(partials, builder)
+
+
+def launch_backward_from(partials: tuple[View, View] | None, builder: NormScheduleBuilder) -> None:
+    """Adds what follows the partial sums: their reductions, and the pass that writes dx."""
+    layer, weight = builder.problem.layer, builder.operand("weight")
     group_sums = None if layer.statistics == "running" else builder.new_group_vectors("group_sum1", "group_sum2")
     # A batch norm's group is one channel, so its group sums are dbias and dweight, and the weight can be applied last.
     is_batch_norm = layer.statistics == "batch"
-    if group_sums or layer.parameter_gradients:
-        partials = builder.new_partials(splits)
-        builder.launch_tiled(norm_backward_partials, splits, None, partials=builder.unhinted(*partials), **common)
-        if layer.parameter_gradients:
-            builder.launch_parameter_gradients(partials, copies=group_sums if is_batch_norm else None)
-        if group_sums and not (is_batch_norm and layer.parameter_gradients):
-            arguments = {"weight": None if is_batch_norm else weight, "outputs": group_sums, "copies": None}
-            builder.launch_reduce(norm_backward_reduce, partials, builder.sizes.group_size, **arguments)
-    last_weight = weight if is_batch_norm else None
-    builder.launch_tiled(norm_backward_apply, apply_splits, None, group_sums=group_sums, weight=last_weight, **common)
+    if partials and layer.parameter_gradients:
+        builder.launch_parameter_gradients(partials, copies=group_sums if is_batch_norm else None)
+    if partials and group_sums and not (is_batch_norm and layer.parameter_gradients):
+        arguments = {"weight": None if is_batch_norm else weight, "outputs": group_sums, "copies": None}
+        builder.launch_reduce(norm_backward_reduce, partials, builder.sizes.group_size, **arguments)
+    sums = {"group_sums": group_sums, "weight": weight if is_batch_norm else None}
+    builder.launch_tiled(norm_backward_apply, _apply_splits(builder), None, **sums, **_backward_arguments(builder))
+
+
+def _backward_arguments(builder: NormScheduleBuilder) -> dict[str, object]:
+    return {"tensors": builder.backward_tensors, "statistics": builder.statistics, "epilogue": builder.epilogue}
+
+
+def _apply_splits(builder: NormScheduleBuilder) -> int:
+    return cdiv(builder.sizes.steps(builder.config), builder.config.apply_steps)

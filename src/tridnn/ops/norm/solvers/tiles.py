@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tridnn.kernels.access import read, write
-from tridnn.kernels.epilogue import DeviceEpilogue, load_residual
+from tridnn.kernels.access import pointers, read, write
+from tridnn.kernels.epilogue import DeviceEpilogue, add_two_terms, load_residual
 from tridnn.kernels.indexing import Strided, address, cdiv, unravel
-from tridnn.kernels.reductions import sum_columns
+from tridnn.kernels.reductions import fold_columns, sum_columns
 
 
 class NormParams(NamedTuple):
@@ -55,7 +55,7 @@ class Statistics(NamedTuple):
 
 
 class ChannelTile(NamedTuple):
-    """The work of one program. All but `instance` and `split` are [BLOCK_C, 1]."""
+    """The work of one program. All but `instance`, `split` and `first_channel` are [BLOCK_C, 1]."""
 
     instance: Any
     split: Any
@@ -63,6 +63,7 @@ class ChannelTile(NamedTuple):
     mask: Any
     group: Any  # the index into the statistics
     parameter: Any  # the index into weight and bias
+    first_channel: Any
 
 
 class Affine(NamedTuple):
@@ -85,19 +86,15 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def add_two_terms(terms: tl.tuple, like: tl.tensor) -> Any:
-    """Rebuilds a scalar that was passed as two fp32 terms, so that fp64 kernels get more than fp32's digits."""
-    return terms[0].to(like.dtype) + terms[1].to(like.dtype)
-
-
-@triton.jit
 def channel_tile(program: tl.tensor, params: NormParams) -> Any:
     instance, split, tile = unravel(program, (1, params.splits, cdiv(params.channels, params.tile_channels)))
     row = tl.arange(0, params.BLOCK_C)[:, None]
     channel = tile * params.tile_channels + row
     mask = (row < params.tile_channels) & (channel < params.channels)
     group = instance * (params.channels // params.group_size) + channel // params.group_size
-    return ChannelTile(instance, split, channel, mask, group, group if params.FLAT else channel)
+    return ChannelTile(
+        instance, split, channel, mask, group, group if params.FLAT else channel, tile * params.tile_channels
+    )
 
 
 @triton.jit
@@ -113,6 +110,30 @@ def step_index(step: tl.tensor, tile: ChannelTile, params: NormParams) -> Any:
     mask = tile.mask & (pixel < params.pixels) & (sample < params.samples)
     index = (tile.instance * params.samples + sample,) + unravel(tile.channel, params.channel_shape)
     return index + unravel(pixel, params.pixel_shape), mask
+
+
+@triton.jit
+def _mask_bytes(bits: Strided, index: tl.tuple, tile: ChannelTile, params: NormParams) -> Any:
+    """The pointers to the bytes of a bit mask that cover a step, [BLOCK_C / 8, columns], and which are in bounds."""
+    byte = tile.first_channel // 8 + tl.arange(0, params.BLOCK_C // 8)[:, None]
+    is_inside = (byte * 8 < params.channels) & (index[2] < params.pixel_shape[0])
+    is_inside &= index[0] < (tile.instance + 1) * params.samples
+    return pointers(bits, (index[0], byte) + index[2:]), is_inside
+
+
+@triton.jit
+def store_bits(bits: Strided, index: tl.tuple, values: tl.tensor, tile: ChannelTile, params: NormParams) -> None:
+    shifted = tl.where(values, 1 << tl.arange(0, params.BLOCK_C)[:, None] % 8, 0)
+    packed = tl.sum(tl.reshape(shifted, (params.BLOCK_C // 8, 8, values.shape[1])), 1)
+    at, is_inside = _mask_bytes(bits, index, tile, params)
+    tl.store(at, packed.to(tl.uint8), is_inside)
+
+
+@triton.jit
+def load_bits(bits: Strided, index: tl.tuple, tile: ChannelTile, params: NormParams) -> Any:
+    at, is_inside = _mask_bytes(bits, index, tile, params)
+    packed = tl.load(at, is_inside, 0).to(tl.int32)[:, None, :]
+    return tl.reshape(packed & (1 << tl.arange(0, 8))[None, :, None], (params.BLOCK_C, packed.shape[2])) != 0
 
 
 @triton.jit
@@ -188,18 +209,25 @@ def group_tile(program: tl.tensor, partials: Partials) -> Any:
 
 
 @triton.jit
+def partial_terms(partials: Partials, group: tl.tensor, group_mask: tl.tensor, start: tl.tensor) -> Any:
+    """The index and the mask of the next BLOCK_TERMS partial sums of each group."""
+    groups, splits, group_size = partials.sizes[1], partials.sizes[2], partials.sizes[3]
+    term = start + tl.arange(0, partials.BLOCK_TERMS)[None, :]
+    channel = group % groups * group_size + term % group_size
+    return (group // groups, term // group_size, channel), group_mask & (term < splits * group_size)
+
+
+@triton.jit
 def reduce_partials(partials: Partials, group: tl.tensor, group_mask: tl.tensor, weight: Strided) -> Any:
     """Adds up both partial sums over each group's splits and channels, times each channel's `weight` if it is given."""
-    groups, splits, group_size = partials.sizes[1], partials.sizes[2], partials.sizes[3]
     acc1 = tl.full((partials.BLOCK_GROUPS, partials.BLOCK_TERMS), 0, partials.sum1.base.dtype.element_ty)
     acc2 = acc1
-    for start in range(0, splits * group_size, partials.BLOCK_TERMS):
-        term = start + tl.arange(0, partials.BLOCK_TERMS)[None, :]
-        channel = group % groups * group_size + term % group_size
-        index, mask = (group // groups, term // group_size, channel), group_mask & (term < splits * group_size)
+    for start in range(0, partials.sizes[2] * partials.sizes[3], partials.BLOCK_TERMS):
+        index, mask = partial_terms(partials, group, group_mask, start)
         factor = 1.0
         if weight is not None:
-            factor = tl.load(address(weight, (channel,)), mask, 0.0).to(acc1.dtype)
+            factor = tl.load(address(weight, (index[2],)), mask, 0.0).to(acc1.dtype)
         acc1 += tl.load(address(partials.sum1, index), mask, 0.0) * factor
         acc2 += tl.load(address(partials.sum2, index), mask, 0.0) * factor
-    return sum_columns(acc1), sum_columns(acc2)
+    COLUMNS: tl.constexpr = min(partials.BLOCK_TERMS, 128)
+    return sum_columns(fold_columns(acc1, COLUMNS)), sum_columns(fold_columns(acc2, COLUMNS))

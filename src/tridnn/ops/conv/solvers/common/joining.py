@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 
 from tridnn.core.integers import round_up
-from tridnn.core.schedule import SCRATCH_ALIGNMENT, Launch, Schedule, View
+from tridnn.core.schedule import SCRATCH_ALIGNMENT, Schedule, View
 from tridnn.core.target import Target
 from tridnn.ops.conv.solvers.common import transform_kernel
 
@@ -32,20 +31,14 @@ def _concatenated(schedules: Sequence[Schedule], repeats: Mapping[str, str], tar
         scratch += own
         offsets += _packed(own, start)
         needed = (each for launch in schedule.launches for each in transform_kernel.without(launch, repeats, target))
-        launches += [_redirected(launch, repeats) for launch in needed]
+        launches += [launch.renamed(repeats) for launch in needed]
     addends = max((schedule.atomic_addends for schedule in schedules), default=1)
     return Schedule(launches, tuple(schedule.order for schedule in schedules), scratch, addends, offsets)
 
 
 def _renamed(schedule: Schedule, prefix: str) -> Schedule:
     """Solvers give their scratch the same names, so each schedule's gets a prefix."""
-    names = {view.buffer: prefix + view.buffer for view in schedule.scratch}
-    scratch = [replace(view, buffer=names[view.buffer]) for view in schedule.scratch]
-    return replace(schedule, launches=[_redirected(launch, names) for launch in schedule.launches], scratch=scratch)
-
-
-def _redirected(launch: Launch, names: Mapping[str, str]) -> Launch:
-    return launch.map_views(lambda view: replace(view, buffer=names.get(view.buffer, view.buffer)))
+    return schedule.renamed({view.buffer: prefix + view.buffer for view in schedule.scratch})
 
 
 def _repeated_transforms(schedules: Sequence[Schedule]) -> dict[str, str]:

@@ -24,6 +24,7 @@ class BoxAxis(NamedTuple):
     axis: Axis | None = None
     source_size: int = 0
     is_dgrad: bool = False
+    is_apart: bool = False  # for the samples: a box takes only one, if it can
 
     def allows(self, extent: int) -> bool:
         return extent == 1 or (self.step <= MAX_STEP and extent * self.step <= MAX_EXTENT)
@@ -62,6 +63,7 @@ def choose_boxes(
         per_box = box_cost * max(best_width / choice.extents[-1], 1)
         # A box of many samples shares less of its memory with the next tap.
         scatter = 1 + _SCATTER_COST * math.log2(choice.extents[0])
+        scatter *= math.inf if dims[0].is_apart and choice.extents[0] > 1 else 1
         scatter *= _CROWDING_COST if is_shared and choice.extents[0] > 16 else 1
         return (choice.visits + per_box * math.prod(choice.counts)) * scatter, [-e for e in reversed(choice.extents)]
 

@@ -15,6 +15,7 @@ from tridnn.core.target import Target
 from tridnn.kernels import indexing
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue
 from tridnn.kernels.hopper import (
+    EpilogueSmem,
     GemmShape,
     Pipeline,
     WgmmaTile,
@@ -93,14 +94,14 @@ def _load(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline
 
 
 @gluon.jit
-def _epilogue(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, epilogue_smem: gl.tuple) -> None:
+def _epilogue(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
     k = _first_filter(job, tile, shape)
     acc, row = row_indices(acc)
     acc = apply_epilogue(acc, job.epilogue, k + row, k + row < job.filters, 0.0)
-    write_epilogue_smem(epilogue_smem, acc.to(job.result_map.dtype))
+    write_epilogue_smem(smem, acc.to(job.result_map.dtype))
     for place in gl.static_range(shape.BLOCK_N // job.STRIP):
         n, pixel = _strip(job, tile, shape, place)
-        store_box(job.result_map, (n, k, pixel), epilogue_smem, place)
+        store_box(job.result_map, (n, k, pixel), smem, place)
 
 
 @gluon.jit

@@ -26,10 +26,10 @@ class TmaFprop:
         return sm90_refusal(problem, target)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[FpropConfig]:
-        return ranked_configs({block_m: _prepare(problem, target, block_m) for block_m in (64, 128)}, target)
+        return ranked_configs({block_m: prepare(problem, target, block_m) for block_m in (64, 128)}, target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: FpropConfig) -> Schedule:
-        prepared = _prepare(problem, target, config.block_m)
+        prepared = prepare(problem, target, config.block_m)
         if not prepared.may_leak:
             return prepared.schedule(problem, config, target)
         flags = new_nan_flags(sum(piece.programs(each, target) for piece, each in prepared.pieces(config)))
@@ -42,7 +42,7 @@ def order_of(gemm: FpropView) -> Hashable:
 
 
 @functools.lru_cache(maxsize=16)
-def _prepare(problem: ConvProblem, target: Target, block_m: int) -> PreparedFprop:
+def prepare(problem: ConvProblem, target: Target, block_m: int, keeps_samples_apart: bool = False) -> PreparedFprop:
     """Rewrites the GEMM for tiles of `block_m` filters, and plans its layout transforms."""
     original, transforms = FpropView.of(problem, target), layouts.Transforms(target)
     (result,) = problem.outputs.values()
@@ -51,4 +51,5 @@ def _prepare(problem: ConvProblem, target: Target, block_m: int) -> PreparedFpro
     channels, widest = gemm.source.shape[2], layouts.row_length(problem.dtype)
     # Where the last K block is ragged at either width, the wider takes fewer loads.
     block_k = widest if channels > widest and channels % (widest // 2) else layouts.strip_width(channels, problem.dtype)
-    return PreparedFprop.of(gemm, transforms, order, block_k, is_sequence=len(problem.geometry.stride) == 1)
+    is_sequence = len(problem.geometry.stride) == 1
+    return PreparedFprop.of(gemm, transforms, order, block_k, is_sequence, keeps_samples_apart=keeps_samples_apart)

@@ -9,13 +9,18 @@ from triton.experimental.gluon import language as gl
 
 from tridnn.kernels.epilogue import apply_epilogue, load_residual
 from tridnn.kernels.hopper import (
+    EpilogueSmem,
     GemmShape,
     Pipeline,
     acquire_stage,
     load_box,
+    load_epilogue_smem,
+    narrowed,
     persistent_gemm,
+    read_epilogue_smem,
     row_indices,
     store_box,
+    wait_epilogue_smem,
     write_epilogue_smem,
 )
 from tridnn.kernels.indexing import address, cdiv, unravel
@@ -38,9 +43,11 @@ class TmaFpropJob(NamedTuple):
     source_map: Any
     weights_map: Any
     result_map: Any  # None where the result is stored through pointers
+    residual_map: Any  # None where there is none, or it is loaded through pointers
     result: Any
     nan_flags: Any  # one for each program, or None: see repair.py
     epilogue: Any
+    norm: Any  # for the kernels of ops/conv_norm
     axes: Any
     tiles: Any  # splits, boxes along four dimensions, phases along three, groups, tiles of filters
     box_bits: Any  # log2 of each extent of a box
@@ -55,7 +62,7 @@ class TmaFpropJob(NamedTuple):
 
 
 @gluon.jit
-def _locate(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
+def locate(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
     """A tile's split, first sample, spatial corner, stride phases, group and first filter."""
     split, n, d, h, w, phase_d, phase_h, phase_w, g, filter_tile = unravel(tile, job.tiles)
     corner = (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
@@ -95,15 +102,15 @@ def _k_range(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tu
 
 
 @gluon.jit
-def _k_steps(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
-    split, _n, corner, phases, _g, _k = _locate(job, tile, shape)
+def k_steps(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
+    split, _n, corner, phases, _g, _k = locate(job, tile, shape)
     windows, first, stop = _k_range(job, split, corner, phases)
     return windows[0].count * windows[1].count * windows[2].count * cdiv(gl.maximum(stop - first, 0), shape.BLOCK_K)
 
 
 @gluon.jit
-def _load(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
-    split, n, corner, phases, g, k = _locate(job, tile, shape)
+def load_operands(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
+    split, n, corner, phases, g, k = locate(job, tile, shape)
     windows, first, stop = _k_range(job, split, corner, phases)
     for step_d in range(windows[0].count):
         for step_h in range(windows[1].count):
@@ -142,15 +149,31 @@ def _in_block(store: StoreLayout, blocks: gl.tuple, row: gl.tensor) -> Any:
 
 
 @gluon.jit
+def _column_positions(job: TmaFpropJob, corner: gl.tuple, column: gl.tensor) -> Any:
+    """Each column's sample within the box, and its position within the phase."""
+    positions = ()  # type: Any
+    for axis in gl.static_range(2, -1, -1):
+        positions = (corner[axis] + (column & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
+        column = column >> job.box_bits[axis + 1]
+    return column, positions
+
+
+@gluon.jit
+def result_pixels(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, column: gl.tensor) -> Any:
+    """The sample and the position in the result of each column of an unblocked tile, and whether it is in bounds."""
+    _split, first_n, corner, phases, _g, _k = locate(job, tile, shape)
+    n, positions = _column_positions(job, corner, column)
+    at, mask = im2col.result_positions(job.axes, phases, positions, first_n + n < job.samples)
+    return first_n + n, at, mask
+
+
+@gluon.jit
 def _result_index(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, layout: gl.constexpr) -> Any:
     """The index of each element of a tile in the result, and whether it is in bounds."""
-    _split, first_n, corner, phases, g, first_k = _locate(job, tile, shape)
+    _split, first_n, corner, phases, g, first_k = locate(job, tile, shape)
     RUN: gl.constexpr = job.RUN
     column = gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, layout))[None, :]
-    pixel, positions = column // RUN * RUN, ()  # type: Any, Any
-    for axis in gl.static_range(2, -1, -1):
-        positions = (corner[axis] + (pixel & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
-        pixel = pixel >> job.box_bits[axis + 1]
+    pixel, positions = _column_positions(job, corner, column // RUN * RUN)
     k = first_k + gl.arange(0, shape.BLOCK_M, gl.SliceLayout(1, layout))[:, None]
     mask = (first_n + pixel < job.samples) & (k < job.filters)
     if job.store.CHANNELS:
@@ -161,37 +184,60 @@ def _result_index(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, layout: g
 
 
 @gluon.jit
-def _epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, epilogue_smem: gl.tuple) -> None:
-    split, first_n, corner, phases, g, first_k = _locate(job, tile, shape)
+def box_corner(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
+    """Where the tile lies in a TMA descriptor of the result's shape."""
+    _split, first_n, corner, phases, g, first_k = locate(job, tile, shape)
+    first_at, _ = im2col.result_positions(job.axes, phases, corner, True)
+    return (first_n,) + first_at + (g * job.filters + first_k,)
+
+
+@gluon.jit
+def prefetch_residual(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, smem: EpilogueSmem) -> None:
+    if job.residual_map is not None:
+        load_epilogue_smem(job.residual_map, box_corner(job, tile, shape), smem)
+
+
+@gluon.jit
+def store_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, values: gl.tensor, smem: EpilogueSmem) -> None:
+    write_epilogue_smem(smem, values.permute(1, 0))
+    store_box(job.result_map, box_corner(job, tile, shape), smem)
+
+
+@gluon.jit
+def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> Any:
+    """Applies the epilogue, and stores the tile. Returns it as stored."""
+    split, first_n, corner, _phases, g, first_k = locate(job, tile, shape)
     layout: gl.constexpr = _store_layout(
         shape.BLOCK_M, shape.BLOCK_N, job.store.ALONG_PIXELS, job.store.VECTOR, gl.num_warps()
     )
     index, mask = _result_index(job, tile, shape, layout)
 
     acc, row = row_indices(acc)
-    residual = load_residual(job.epilogue, index, mask)
-    if job.epilogue.residual is not None:
-        residual = gl.convert_layout(residual, acc.type.layout)
+    if job.residual_map is not None:
+        wait_epilogue_smem(smem, 0, 1)
+        residual = read_epilogue_smem(smem, acc)
+    elif job.epilogue.residual is not None:
+        residual = gl.convert_layout(load_residual(job.epilogue, index, mask), acc.type.layout)
+    else:
+        residual = 0.0
     row += first_k
     if job.nan_flags is not None:
         row_sums = gl.sum(acc, 1)[:, None]  # a NaN anywhere in a row shows in its sum
         flag = job.nan_flags + gl.program_id(0) + row * 0
         gl.store(flag, 1, (row_sums != row_sums) & (row < job.filters))
     channel = g * job.store.CHANNELS + row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
-    values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual).to(
-        job.result.base.dtype.element_ty
-    )
+    values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
+    values = narrowed(values, job.result.base.dtype.element_ty)
     if job.result_map is None:
         gl.store(address(job.result, (split,) + index), gl.convert_layout(values, layout), mask)
     elif job.store.CHANNELS:
-        write_epilogue_smem(epilogue_smem, values.permute(1, 0))
+        write_epilogue_smem(smem, values.permute(1, 0))
         for place in gl.static_range(shape.BLOCK_M // job.store.CHANNELS):
             first_at = _in_block(job.store, corner, first_k + place * job.store.CHANNELS)[0]
-            store_box(job.result_map, (first_n,) + first_at + (g * job.store.CHANNELS,), epilogue_smem, place)
+            store_box(job.result_map, (first_n,) + first_at + (g * job.store.CHANNELS,), smem, place)
     else:
-        first_at, _ = im2col.result_positions(job.axes, phases, corner, True)
-        write_epilogue_smem(epilogue_smem, values.permute(1, 0))
-        store_box(job.result_map, (first_n,) + first_at + (g * job.filters + first_k,), epilogue_smem)
+        store_tile(job, tile, shape, values, smem)
+    return values
 
 
 @gluon.jit
@@ -207,7 +253,8 @@ def tma_fprop(job: TmaFpropJob, tiles: gl.tensor, shape: GemmShape) -> None:
         job.weights_map,
         job.source_map,
         job.result_map,
-        _k_steps,
-        _load,
-        _epilogue,
+        k_steps,
+        load_operands,
+        finish_tile,
+        prefetch_residual,
     )

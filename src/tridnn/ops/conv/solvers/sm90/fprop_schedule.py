@@ -54,6 +54,7 @@ class PreparedFprop:
     transforms: tuple[Launch, ...]
     scratch: tuple[View, ...]
     nhwc_result: View | None  # scratch that the kernel stores to, which is then transformed to the real result
+    keeps_samples_apart: bool  # no tile has pixels of two
 
     @staticmethod
     def of(
@@ -63,6 +64,7 @@ class PreparedFprop:
         block_k: int,
         is_sequence: bool,
         split_dim: int = 2,
+        keeps_samples_apart: bool = False,
     ) -> PreparedFprop:
         _, groups, channels = gemm.source.shape[:3]
         # WGMMA can transpose only 16-bit operands.
@@ -73,11 +75,24 @@ class PreparedFprop:
         gemm = replace(gemm, source=source, weights=weights)
         if gemm.block == (1, 1, 1):
             dims = layouts.mergeable_dims(gemm.axes, gemm.source, gemm.result)
-            gemm = gemm.with_images(merge_into_last_axis(gemm.images, dims))
+            gemm = gemm.with_images(
+                merge_into_last_axis(gemm.images, [d for d in dims if d or not keeps_samples_apart])
+            )
         buffer = layouts.channels_last("nhwc_result", gemm.result.shape, gemm.result.dtype)
         nhwc_result = buffer if _scatters(gemm, block_k) else None
         launches, scratch = tuple(transforms.launches), tuple(transforms.scratch)
-        return PreparedFprop(gemm, order, block_k, transposed, is_sequence, split_dim, launches, scratch, nhwc_result)
+        return PreparedFprop(
+            gemm,
+            order,
+            block_k,
+            transposed,
+            is_sequence,
+            split_dim,
+            launches,
+            scratch,
+            nhwc_result,
+            keeps_samples_apart,
+        )
 
     @property
     def may_leak(self) -> bool:
@@ -144,7 +159,9 @@ class PreparedFprop:
         ]
         store_cost = math.prod(gemm.phases) / cdiv(gemm.source.shape[2], self.block_k)
         best_width = layouts.row_length(gemm.result.dtype) if gemm.result.strides[5] == 1 else 1
-        return choose_boxes((BoxAxis(samples), *dims), config.block_n, store_cost, best_width)
+        return choose_boxes(
+            (BoxAxis(samples, is_apart=self.keeps_samples_apart), *dims), config.block_n, store_cost, best_width
+        )
 
     def tiles(self, config: FpropConfig) -> tuple[int, ...]:
         """The grid of tiles: splits, boxes along four dimensions, phases along three, groups, tiles of filters."""
@@ -183,22 +200,34 @@ def _store_layout(prepared: PreparedFprop, config: FpropConfig, result: View, bo
     return StoreLayout(*map(Constant, (along_pixels, vector, *gemm.block, channels if is_blocked else 0)))
 
 
-def _result_map(gemm: FpropView, boxes: Boxes, config: FpropConfig) -> TensorMap | None:
-    """The descriptor for a TMA store, if the result allows one. Each place in a block is a box of its own."""
-    result, steps = gemm.result, (1, *map(max, gemm.phases, gemm.block))
+def tile_map(image: View, gemm: FpropView, boxes: Boxes, config: FpropConfig) -> TensorMap | None:
+    """The descriptor by which TMA moves tiles of an image of the result's shape, if that is possible.
+
+    Each place in a block is a box of its own.
+    """
+    steps = (1, *map(max, gemm.phases, gemm.block))
     can_step = all(BoxAxis(0, step).allows(extent) for step, extent in zip(steps, boxes.extents, strict=True))
-    is_plain = config.splits == 1 and "residual" not in gemm.epilogue
     # TMA writes 16 bytes at a time and knows no groups, so a ragged tile could overwrite its neighbour.
-    _, groups, filters = result.shape[:3]
+    _, groups, filters = image.shape[:3]
     if gemm.block == (1, 1, 1):
         fits = groups == 1 or last_tile_start(filters, config.block_m) < filters or filters == config.block_m
-        width, is_even = config.block_m, fits and filters % vector_length(result) == 0
+        width, is_even = config.block_m, fits and filters % vector_length(image) == 0
     else:
-        is_strip = filters * result.dtype.itemsize in (32, 64, layouts.ROW_BYTES)
+        is_strip = filters * image.dtype.itemsize in (32, 64, layouts.ROW_BYTES)
         width, is_even = filters, is_strip and gemm.weights.shape[0] == config.block_m
-    if can_step and is_plain and is_even and layouts.is_tma_ready_image(result):
-        return image_map(result, (*boxes.extents, width), boxes.steps(steps))
+    if can_step and config.splits == 1 and is_even and layouts.is_tma_ready_image(image):
+        return image_map(image, (*boxes.extents, width), boxes.steps(steps))
     return None
+
+
+def _epilogue_maps(gemm: FpropView, boxes: Boxes, config: FpropConfig) -> tuple[TensorMap | None, TensorMap | None]:
+    """The descriptors of the result and of the residual. Unless TMA can take both, both go through pointers."""
+    result_map = tile_map(gemm.result, gemm, boxes, config)
+    if (residual := gemm.epilogue.get("residual")) is None:
+        return result_map, None
+    shares_buffer = residual.dtype == gemm.result.dtype and gemm.block == (1, 1, 1)
+    residual_map = tile_map(residual, gemm, boxes, config) if shares_buffer else None
+    return (result_map, residual_map) if result_map and residual_map else (None, None)
 
 
 def _launch(
@@ -219,13 +248,16 @@ def _launch(
     filter_vector = 1 if store.ALONG_PIXELS.value else vector
     _, *box_counts, phases_d, phases_h, phases_w, groups, filter_tiles = tiles
     phases = map(Constant, (phases_d, phases_h, phases_w))
+    result_map, residual_map = _epilogue_maps(gemm, boxes, config)
     job = TmaFpropJob(
         source_map=image_map(gemm.source, (*boxes.extents, block_k), source_steps, gemm.tf32),
         weights_map=weights_map,
-        result_map=_result_map(gemm, boxes, config),
+        result_map=result_map,
+        residual_map=residual_map,
         result=strided(output.result, int64_index, vector),
         nan_flags=nan_flags and replace(nan_flags, aligned=False),  # one binary serves any offset
         epilogue=device_epilogue(output.epilogue, output.activation, int64_index),
+        norm=None,
         axes=im2col.device_axes(
             gemm.axes, gemm.source, gemm.result, gemm.is_dgrad, int64_index=False, dynamic_filter=True
         ),

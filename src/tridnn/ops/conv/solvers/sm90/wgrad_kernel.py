@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tridnn.kernels.hopper import (
+    EpilogueSmem,
     GemmShape,
     Pipeline,
     acquire_stage,
@@ -76,7 +77,7 @@ def _load(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipelin
 
 
 @gluon.jit
-def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, epilogue_smem: gl.tuple) -> None:
+def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
     split, g, filter_tile, column_tile = unravel(tile, job.tiles)
     first_k, values = gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter), acc.to(job.result.base.dtype.element_ty)
     if job.result_map is None:
@@ -84,8 +85,8 @@ def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tenso
         column = column_tile * shape.BLOCK_N + gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, acc.type.layout))[None, :]
         gl.store(address(job.result, (split, g, k, column)), values, (k < job.filters) & (column < job.columns))
     else:
-        write_epilogue_smem(epilogue_smem, values)
-        store_box(job.result_map, (split, g, first_k, column_tile * shape.BLOCK_N), epilogue_smem)
+        write_epilogue_smem(smem, values)
+        store_box(job.result_map, (split, g, first_k, column_tile * shape.BLOCK_N), smem)
 
 
 @gluon.jit

@@ -1,0 +1,181 @@
+"""Puts calls of Ops into a graph. Images between them become channels-last, wherever nothing else can tell."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from tridnn.bindings import launch
+from tridnn.bindings.op import Meta, Op
+from tridnn.core.errors import TridnnError
+from tridnn.core.options import current_env
+from tridnn.dropin.inductor import compat
+from tridnn.dropin.inductor.calls import CALLS, step_text, unpack
+from tridnn.ops.norm import op as norm_op
+from tridnn.planner import background
+from tridnn.planner.requests import Request
+from tridnn.runtime.devices import target_of
+
+aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
+_FILTERS = ("w", "conv_w", "dw")
+_FEWEST_CHANNELS = 8  # thinner images are rewritten by the solvers, whatever their layout
+_READERS_OF_STRIDES = ("as_strided", "resize", "view_as_complex", "view.dtype", "set_", "sym_stride", "sym_storage")
+
+
+class Call(NamedTuple):
+    op: Op[Any, Any]
+    tensors: Any  # of nodes
+    attrs: Any
+    outputs: dict[str, fx.Node]  # the nodes that give them now, and the new values of what the Op mutates
+    replaced: Sequence[fx.Node]
+
+    def has(self, operand: str) -> bool:
+        return getattr(self.tensors, operand, None) is not None
+
+
+def fake(node: object) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def new_node(graph: fx.Graph, target: Any, *arguments: Any) -> Any:
+    node = graph.call_function(target, arguments)
+    _evaluate(node)
+    return node
+
+
+def _evaluate(node: fx.Node) -> None:
+    arguments, keywords = fx.map_arg((node.args, node.kwargs), fake)
+    with compat.evaluating_fakes():
+        node.meta["val"] = node.target(*arguments, **keywords)  # type: ignore[operator]
+
+
+def emit(graph: fx.Graph, calls: Sequence[Call]) -> None:
+    may_transpose = _strides_are_hidden(graph)
+    emitted, successors = {}, {}
+    for call in map(_with_wide_filter_gradient, calls):
+        node, outputs = _insert(graph, call)
+        emitted[node] = call
+        successors |= {call.outputs[name]: output for name, output in outputs.items()}
+    for old, new in successors.items():
+        old.replace_all_uses_with(new)
+    replaced = {node for call in emitted.values() for node in call.replaced}
+    for node in reversed(graph.nodes):
+        if node in replaced or (node.target is operator.getitem and node.args[0] in replaced):
+            graph.erase_node(node)
+    compat.sort_topologically(graph)
+    changed: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node in emitted:
+            _lay_out(node, emitted[node], may_transpose)
+        elif changed.isdisjoint(node.all_input_nodes) or not compat.can_evaluate_again(node):
+            continue
+        _evaluate(node)
+        changed.add(node)
+
+
+def _strides_are_hidden(graph: fx.Graph) -> bool:
+    """Whether intermediate results may take other strides. Inductor restores those of the graph's outputs."""
+    values = (each for node in graph.nodes for each in compat.tree_leaves(fake(node)) if isinstance(each, Tensor))
+    # The backward graph learns of the new strides of saved tensors as numbers.
+    are_static = all(each.layout == torch.strided and all(type(n) is int for n in each.stride()) for each in values)
+    return are_static and compat.restores_output_strides(graph) and not any(map(_reads_strides, graph.nodes))
+
+
+def _reads_strides(node: fx.Node) -> bool:
+    if compat.is_higher_order(node.target):
+        return True
+    if not str(node.target).removeprefix("aten.").startswith(_READERS_OF_STRIDES):
+        return False
+    # Global average pooling has these on its result and on its gradient, which have but one order.
+    source: Any = node.args[0]
+    is_flat = source.target is aten.mean.dim and fake(source).shape[2:].numel() == 1
+    return not (is_flat or source.target in (aten.full.default, aten.as_strided_scatter.default))
+
+
+def _with_wide_filter_gradient(call: Call) -> Call:
+    """Under autocast wgrad writes fp32 at once, which saves a launch and a rounding."""
+    readers = list(call.outputs["dw"].users) if "dw" in call.outputs else []
+    if len(readers) == 1 and readers[0].target is _CONVERT and fake(readers[0]).dtype == torch.float32:
+        return call._replace(outputs=call.outputs | {"dw": readers[0]}, replaced=[readers[0], *call.replaced])
+    return call
+
+
+def _insert(graph: fx.Graph, call: Call) -> tuple[fx.Node, dict[str, fx.Node]]:
+    """Adds the call, and gives the node of each of its outputs that is used. Its step is yet to be written."""
+    op, tensors = call.op, call.tensors
+    names = list(op.infer(op.tensors(*map(fake, tensors)), call.attrs))
+    with graph.inserting_before(call.replaced[-1]):
+        mutable = [name for name in op.mutates(call.attrs) if call.has(name)]
+        is_read = any(name in call.outputs for name in mutable)  # not when a checkpoint recomputes the norm
+        updated = [_updated_in_place(getattr(tensors, name), call.outputs.get(name)) for name in mutable * is_read]
+        node = graph.call_function(CALLS[len(names)], (list(tensors._replace(**dict.fromkeys(mutable))), updated, ""))
+        node.meta = {key: value for key, value in call.replaced[-1].meta.items() if key in ("stack_trace", "custom")}
+        used = [name for name in names if name in call.outputs]
+        if len(names) == 1:
+            return node, dict.fromkeys(used, node)
+        return node, {name: graph.call_function(operator.getitem, (node, names.index(name))) for name in used}
+
+
+def _updated_in_place(old: fx.Node, new: fx.Node | None) -> fx.Node:
+    """The tensor for the kernel to update: the graph's input, if it only goes there and is overwritten by `new`."""
+    readers = [reader for reader in old.users if reader.op != "output"]
+    store = next(iter(new.users)) if new and len(new.users) == 1 else None
+    if (
+        store
+        and store.target is aten.copy_.default
+        and store.args == (old, new)
+        and len(readers) == 2
+        and not store.users
+    ):
+        old.graph.erase_node(store)
+        return old
+    copy = new_node(old.graph, aten.clone.default, old)
+    if new:
+        new.replace_all_uses_with(copy)
+    return copy
+
+
+def _lay_out(node: fx.Node, call: Call, may_transpose: bool) -> None:
+    """Chooses the layouts of a call's outputs, and has Inductor bring its images in the same."""
+    op, (given, updated, _) = call.op, fx.map_arg(node.args, fake)
+    tensors = op.tensors(*given)
+    is_norm = op in (norm_op.FORWARD, norm_op.BACKWARD)
+    transposes = may_transpose and (not is_norm or _is_last(tensors.x))
+
+    def is_last(name: str, value: Tensor) -> bool:
+        is_wide = transposes and name not in _FILTERS and value.dim() > 2 and value.shape[1] >= _FEWEST_CHANNELS
+        return is_wide or name == "mask" or _is_last(value)
+
+    outputs = []
+    for name, meta in op.infer(tensors, call.attrs).items():
+        value = fake(call.outputs[name]) if name in call.outputs else meta.empty(tensors[0])
+        outputs.append((value.dtype, is_last(name, value)))
+    node.update_arg(2, step := step_text(op, call.attrs, outputs))
+    wanted = [
+        value
+        if value is None or name in _FILTERS
+        else Meta.dense(value.shape, value.dtype, is_last(name, value)).empty(value)
+        for name, value in zip(tensors._fields, given, strict=True)
+    ]
+    node.meta["eager_input_vals"] = (wanted, updated, step), {}
+    _compile_ahead(wanted, updated, step)
+
+
+def _is_last(value: Tensor) -> bool:
+    return value.dim() > 2 and compat.are_known_equal(value.stride()[1:2], [1])
+
+
+def _compile_ahead(*arguments: Any) -> None:
+    """The workers compile our kernels while Inductor compiles its own."""
+    op, tensors, attrs = unpack(*arguments)
+    if tensors[0].is_cuda and all(type(n) is int for each in tensors if each is not None for n in each.shape):
+        with suppress(TridnnError):  # the call itself will name the cause
+            env = current_env()
+            problems = launch.describe(op, tensors, attrs, env)[1]
+            background.compile_ahead(Request(tuple(problems), target_of(tensors[0].device), env.options))

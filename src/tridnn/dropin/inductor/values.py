@@ -1,0 +1,38 @@
+"""What the passes ask of a node's fake tensor. Its sizes may be symbolic, and asking must add no guard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tridnn.core.tensors import DTYPE_NAMES
+from tridnn.dropin.inductor import compat
+from tridnn.runtime.devices import runs_kernels
+
+
+def is_ours(value: object) -> bool:
+    """Whether our kernels take such a tensor."""
+    if not (isinstance(value, Tensor) and compat.has_own_memory(value) and compat.has_known_sizes(value)):
+        return False
+    is_empty = any(isinstance(size, int) and size == 0 for size in value.shape)
+    return value.dtype in DTYPE_NAMES and runs_kernels(value.device) and not is_empty
+
+
+def has_strides(value: Tensor, strides: Sequence[int]) -> bool:
+    triples = zip(value.shape, value.stride(), strides, strict=False)
+    return all(compat.are_known_equal([size], [1]) or compat.are_known_equal([a], [b]) for size, a, b in triples)
+
+
+def layout_of(value: Tensor) -> str | None:
+    """Where the channels of a dense tensor lie: "first" or "last"."""
+    order = ("last", "first") if value.dim() > 2 and compat.are_known_equal(value.stride()[1:2], [1]) else ("first",)
+    return next((name for name in order if has_strides(value, _dense(value.shape, name == "last"))), None)
+
+
+def _dense(shape: Sequence[int], channels_last: bool) -> Sequence[int]:
+    """With no `max(size, 1)`, which a symbolic stride may lack."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
+        strides[dim], step = step, step * shape[dim]
+    return strides
