@@ -4,7 +4,6 @@ import copy
 import os
 import re
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,7 +223,7 @@ def test_threads_share_a_replay(device, entered):
 def test_disable_leaves_the_dispatcher_as_it_was(device, driver):
     before = torch._C._dispatch_dump("aten::convolution")
     with tridnn.enable(), tridnn.options(strict=True):
-        assert "replay.cpp" in torch._C._dispatch_dump("aten::convolution")
+        assert "front.cpp" in torch._C._dispatch_dump("aten::convolution")
     assert torch._C._dispatch_dump("aten::convolution") == before
 
 
@@ -273,7 +272,6 @@ def test_a_damaged_library_is_removed_and_never_run(unstarted, monkeypatch):
 
 
 def test_a_process_that_waited_for_another_builds_nothing(library):
-    built, script = native.library_path().stat().st_mtime_ns, native._SOURCES / "build.py"
-    command = [sys.executable, "-P", script, native.NAME, native.library_path()]
-    subprocess.run(command, check=True, env=os.environ | {"CXX": "no-such-compiler"})
+    built = native.library_path().stat().st_mtime_ns
+    subprocess.run(native.build_command(), check=True, env=os.environ | {"CXX": "no-such-compiler"})
     assert native.library_path().stat().st_mtime_ns == built

@@ -82,7 +82,7 @@ class Site:
                 native.module.install(2 * plans.MAX_PLANS, *replay)
 
     def _replay_of(self, call: Call, arguments: Sequence[object], result: object) -> tuple[object, ...] | None:
-        """The fields of csrc/replay.cpp's Replay, or None where Python did more than launch."""
+        """The fields of csrc/replay.h's Replay, or None where Python did more than launch."""
         outputs, results = [*map(id, call.outputs)], list[object]()
         for tensor in result if isinstance(result, tuple) else (result,):
             if tensor is None:

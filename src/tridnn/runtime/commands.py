@@ -1,6 +1,6 @@
 """A compiled schedule as plain data for NVIDIA's driver: parameter bytes, and tables of the slots that a call patches.
 
-The Python replay (cuda.py) and the native one (csrc/replay.cpp) both run this.
+The Python replay (cuda.py) and the native one (csrc/program.cpp) both run this.
 """
 
 from __future__ import annotations

@@ -45,9 +45,17 @@ def status() -> str:
 def library_path() -> Path:
     """Beside PyTorch's other extensions, under a name that covers all that the binary depends on."""
     versions = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("EXT_SUFFIX"))
-    digest = hashlib.sha256((_SOURCES / "replay.cpp").read_bytes() + repr(versions).encode()).hexdigest()[:16]
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.*")))
+    digest = hashlib.sha256(sources + repr(versions).encode()).hexdigest()[:16]
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or platformdirs.user_cache_dir("torch_extensions")
     return Path(root, "tridnn", f"{NAME}-{digest}.so").absolute()
+
+
+def build_command() -> list[str]:
+    """The builder is told about PyTorch, since to import it takes seconds."""
+    standard = "c++17" if torch.__version__ < "2.12" else "c++20"  # as PyTorch's own extensions
+    arguments = (_SOURCES / "build.py", NAME, library_path(), Path(torch.__file__).parent, standard)
+    return [sys.executable, "-P", *map(str, arguments)]
 
 
 def start() -> None:
@@ -78,7 +86,7 @@ def wait() -> None:
 def _build() -> None:
     """The build outlives a short job, so that the next one finds it."""
     global _absence
-    command = [sys.executable, "-P", str(_SOURCES / "build.py"), NAME, str(library_path())]
+    command = build_command()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         done = subprocess.run(
