@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 
 from tridnn.core.epilogue import Activation
-from tridnn.core.integers import cdiv, fitting_tile
+from tridnn.core.integers import cdiv, fitting_tile, power_of_two
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Integer, Launch, View
 from tridnn.core.target import Target
 from tridnn.core.tensors import accumulator_dtype
+from tridnn.kernels.division import Divisor, coordinates, divisor
 from tridnn.kernels.epilogue import DeviceEpilogue, apply_epilogue, device_epilogue, load_residual
-from tridnn.kernels.indexing import Strided, address, hinted, needs_int64_index, strided, unravel
+from tridnn.kernels.indexing import Strided, address, hinted, needs_int64_index, strided
 from tridnn.kernels.merging import merged
 from tridnn.kernels.pdl import pdl_wait, supports_pdl
 from tridnn.kernels.sums import accumulator_type, sum_rows
@@ -34,22 +35,30 @@ def splitk_reduce_kernel(
     result: Strided,
     epilogue: DeviceEpilogue,
     channel_strides: tl.tuple,
-    sizes: tl.tuple,
-    column_tiles: tl.tensor,
+    rows: tl.tensor,
+    row_sizes: tl.tuple,
+    length: tl.tensor,
+    segments: Divisor,
     first_program: tl.tensor,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    TRANSPOSES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program owns BLOCK_N results along the last dimension by BLOCK_M along the others.
+    """One program owns BLOCK_M segments, each of BLOCK_N results along the last dimension.
 
+    They follow each other along a row, so that one tile suits any length, or if it TRANSPOSES across the rows.
     It adds BLOCK_SPLITS partials side by side, and then reduces across those.
     """
-    row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, column_tiles))
-    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    index = unravel(row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], sizes[:5]) + (column,)
-    is_element = (index[0] < sizes[0]) & (column < sizes[5])
+    program = first_program + tl.program_id(0)
+    if TRANSPOSES:
+        row_tile, segment = coordinates(program, (segments,))
+        row = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    else:
+        row, segment = coordinates(program * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], (segments,))
+    column = segment * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    index, is_element = coordinates(row, row_sizes) + (column,), (row < rows) & (column < length)
     first = address(first_partial, index)[None, :, :]
     pdl_wait(PDL)
     accs = tl.zeros((BLOCK_SPLITS, BLOCK_M, BLOCK_N), accumulator_type(first_partial.base.dtype.element_ty))
@@ -88,27 +97,32 @@ def splitk_reduce(
     )
     epilogue |= {"residual": residual} if "residual" in epilogue else {}
     *outer, length = result.shape
-    # Many splits come with few elements, so the parallelism is then across the splits.
-    block_splits, area = (1, 512) if splits <= 16 else (8, 64) if splits <= 384 else (128, 8)
-    transposes = result.strides[5] != 1
-    block_n = fitting_tile(length, min(area, 32) if transposes else area)
-    block_m = (2 * area if transposes and block_splits == 1 else area) // block_n
+    # Many splits come with few elements. The parallelism is then across the splits, and the stores need no hints.
+    block_splits, area, widest = (1, 512, 16) if splits <= 16 else (8, 64, 32) if splits <= 384 else (128, 8, 8)
+    unhinted = Strided(result, tuple(Integer(stride, int64_index=int64_index) for stride in result.strides))
+    transposes = block_splits == 1 and result.strides[5] != 1
+    block_n = fitting_tile(length, 32) if transposes else power_of_two(length, 1, widest)
+    block_m = (2 * area if transposes else area) // block_n
+    rows, segments = math.prod(outer), cdiv(length, block_n)
+    programs = cdiv(rows, block_m) * segments if transposes else cdiv(rows * segments, block_m)
     vector = 4 if first_partial.strides[5] == 1 else 1
     arguments: dict[str, Hashable] = {
         "first_partial": strided(first_partial, int64_index, vector),
         "split_stride": hinted(partials.strides[0], vector, int64_index),
         "splits": splits,
-        "result": strided(result, int64_index, 1 if transposes else 4),
+        "result": strided(result, int64_index, 1 if transposes else 4) if block_splits == 1 else unhinted,
         "epilogue": device_epilogue(epilogue, activation or Activation(), int64_index),
         "channel_strides": channels.strides,
-        "sizes": (*(Integer(size, int64_index=int64_index) for size in outer), hinted(length, vector, int64_index)),
-        "column_tiles": cdiv(length, block_n),
+        "rows": Integer(rows, int64_index=int64_index),
+        "row_sizes": tuple(divisor(size, int64_index) for size in outer[1:]),
+        "length": hinted(length, vector, int64_index),
+        "segments": divisor(segments, int64_index),
         "BLOCK_SPLITS": block_splits,
         "BLOCK_M": block_m,
         "BLOCK_N": block_n,
+        "TRANSPOSES": transposes,
         "PDL": supports_pdl(target),
     }
-    programs = cdiv(math.prod(outer), block_m) * cdiv(length, block_n)
     return chunked(Launch(splitk_reduce_kernel, (programs,), arguments), target, int64_index)  # no PDL: see sm90/pdl.py
 
 
