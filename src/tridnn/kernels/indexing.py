@@ -74,5 +74,11 @@ def successor(index: tl.tuple, sizes: tl.tuple) -> Any:
 
 
 @triton.jit
+def is_below(index: tl.tensor, size: tl.tensor, EVEN: tl.constexpr) -> Any:
+    """The mask `index < size`, which costs nothing if whole tiles are known to cover that size."""
+    return tl.full(index.shape, True, tl.int1) if EVEN else index < size
+
+
+@triton.jit
 def cdiv(dividend: tl.tensor, divisor: tl.tensor) -> Any:
     return (dividend + (divisor - 1)) // divisor

@@ -129,7 +129,7 @@ def _with_channels_last_filter(gemm: FpropView, transforms: Transforms) -> Fprop
     exchanged = gemm.weights.permute(2, 1, 0, *SPACE)
     copy = transforms.channels_last(exchanged.shape, accumulator_dtype(exchanged.dtype))
     as_fprop = gemm.is_dgrad and max(gemm.phases) == 1
-    transforms.copied(exchanged, copy.flip(3).flip(4).flip(5) if as_fprop else copy)
+    transforms.copied(exchanged, copy.flip(3).flip(4).flip(5) if as_fprop else copy, channel_tile=64)
     return replace(gemm.as_fprop() if as_fprop else gemm, weights=copy.permute(2, 1, 0, *SPACE))
 
 

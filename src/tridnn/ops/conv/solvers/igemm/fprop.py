@@ -15,7 +15,7 @@ from tridnn.core.schedule import Constant, Launch, Schedule
 from tridnn.core.target import Target
 from tridnn.kernels import indexing
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue, load_residual
-from tridnn.kernels.indexing import address, strided, unravel
+from tridnn.kernels.indexing import address, is_below, strided, unravel
 from tridnn.kernels.sums import accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
@@ -24,6 +24,7 @@ from tridnn.ops.conv.solvers.common.layouts import Transforms
 from tridnn.ops.conv.solvers.igemm.tiles import (
     IgemmTile,
     as_rows,
+    channel_count,
     largest_tile,
     strided_image,
     tile_order,
@@ -31,6 +32,7 @@ from tridnn.ops.conv.solvers.igemm.tiles import (
 )
 
 THIN_CHANNELS = 32  # with fewer, one K block spans several taps
+_MAX_UNROLLED = 256  # channels: the compiler unrolls so short a mainloop, or does not pipeline it, if it knows them
 # This names the order of Hopper's 16-bit MMAs: tap by tap, and 16 channels at a time, whatever the tile.
 TAP_BY_TAP = "tap by tap"
 
@@ -45,6 +47,8 @@ class FpropJob(NamedTuple):
     tiles: Any  # tiles of pixels, phases along three axes, groups, tiles of filters
     C: Any
     K: Any
+    EVEN_C: Any  # whole blocks cover it, so it needs no mask
+    EVEN_K: Any
     BLOCK_M: Any
     BLOCK_N: Any
     BLOCK_K: Any
@@ -67,7 +71,7 @@ def _locate(job: FpropJob, tile: tl.tensor) -> Any:
 def result_tile(job: FpropJob, tile: tl.tensor) -> Any:
     """The index of each element of a tile in the result, and whether it is in bounds."""
     _phases, pixel, at, is_pixel, g, k = _locate(job, tile)
-    return (pixel[0], g, k[None, :]) + at, is_pixel & (k < job.K)[None, :]
+    return (pixel[0], g, k[None, :]) + at, is_pixel & is_below(k, job.K, job.EVEN_K)[None, :]
 
 
 @triton.jit
@@ -78,26 +82,29 @@ def compute_tile(job: FpropJob, tile: tl.tensor) -> Any:
     tap_count = windows[0].count * windows[1].count * windows[2].count
     count_h, count_w = tl.maximum(windows[1].count, 1), tl.maximum(windows[2].count, 1)
     c_blocks = indexing.cdiv(job.C, job.BLOCK_K)
-    lane = tl.arange(0, job.BLOCK_K)[None, :]
+    lane, is_filter = tl.arange(0, job.BLOCK_K)[None, :], is_below(k, job.K, job.EVEN_K)
     acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), accumulator_type(job.source.base.dtype.element_ty))
     for step in range(indexing.cdiv(tap_count * job.C, job.BLOCK_K) if job.PACK_TAPS else tap_count * c_blocks):
-        if job.PACK_TAPS:
+        if job.axes[0].TAPS * job.axes[1].TAPS * job.axes[2].TAPS == 1:  # C may be a run-time value, so no division
+            step_d, step_h, step_w, c = 0, 0, 0, step * job.BLOCK_K + lane
+            is_term = is_below(c, job.C, job.EVEN_C)
+        elif job.PACK_TAPS:
             step_d, step_h, step_w, c = unravel(step * job.BLOCK_K + lane, (1, count_h, count_w, job.C))
             is_term = step * job.BLOCK_K + lane < tap_count * job.C
         else:
             step_d, step_h, step_w, c_block = unravel(step, (1, count_h, count_w, c_blocks))
             c = c_block * job.BLOCK_K + lane
-            is_term = c < job.C
+            is_term = is_below(c, job.C, job.EVEN_C)
         steps = (step_d, step_h, step_w)
         read, is_read = im2col.source_positions(job.axes, windows, pixel[1:], steps, is_pixel, job.PADDING)
         a = tl.load(address(job.source, (pixel[0], g, c) + read), is_read & is_term, 0.0)
         taps = im2col.taps(job.axes, windows, steps)
-        b = tl.load(address(job.weights, (k[:, None], g, c) + taps), (k < job.K)[:, None] & is_term, 0.0)
+        b = tl.load(address(job.weights, (k[:, None], g, c) + taps), is_filter[:, None] & is_term, 0.0)
         acc = round_and_mma(a, b.T, acc, job.TF32)
 
     index, mask = result_tile(job, tile)
     residual = load_residual(job.epilogue, index, mask)
-    acc = apply_epilogue(acc, job.epilogue, g * job.K + k[None, :], (k < job.K)[None, :], residual)
+    acc = apply_epilogue(acc, job.epilogue, g * job.K + k[None, :], is_filter[None, :], residual)
     return acc.to(job.result.base.dtype.element_ty)
 
 
@@ -114,8 +121,8 @@ def fprop_job(gemm: FpropView, tile: IgemmTile, rank: int, pack_taps: bool) -> F
     vector, images = as_rows(gemm.axes, gemm.images)
     gemm = gemm.with_images(images)
     filters, _, channels = gemm.weights.shape[:3]
-    int64_index, tiles = gemm.int64_index, tile_counts(gemm, tile)
-    constants = (channels, filters, tile.block_m, tile.block_n, tile.block_k, pack_taps, gemm.padding_mode, gemm.tf32)
+    int64_index, (pixel_tiles, *other_tiles, filter_tiles) = gemm.int64_index, tile_counts(gemm, tile)
+    is_1x1, is_even = gemm.weights.shape[3:] == (1, 1, 1), (channels % tile.block_k == 0, filters % tile.block_n == 0)
     return FpropJob(
         strided_image(gemm.source, int64_index, vector),
         strided(gemm.weights, int64_index),
@@ -123,8 +130,10 @@ def fprop_job(gemm: FpropView, tile: IgemmTile, rank: int, pack_taps: bool) -> F
         device_epilogue(gemm.epilogue, gemm.activation, int64_index),
         im2col.device_axes(gemm.axes, gemm.source, gemm.result, gemm.is_dgrad, int64_index, vector=vector),
         im2col.position_counts(gemm.positions, rank, int64_index, vector),
-        (tiles[0], *map(Constant, tiles[1:])),
-        *map(Constant, constants),
+        (pixel_tiles, *map(Constant, other_tiles), filter_tiles if is_1x1 else Constant(filter_tiles)),
+        channel_count(channels, gemm.weights, is_run_time=is_1x1 and channels > _MAX_UNROLLED),
+        channel_count(filters, gemm.weights, is_run_time=is_1x1),
+        *map(Constant, (*is_even, tile.block_m, tile.block_n, tile.block_k, pack_taps, gemm.padding_mode, gemm.tf32)),
     )
 
 

@@ -60,11 +60,14 @@ class LinearWgrad(SplitKWgrad):
 
 
 def _for_any_channels(schedule: Schedule, problem: ConvProblem, tile: IgemmTile) -> Schedule:
-    """Turns the constants that depend on channels into run-time values. Only the wide side keeps its vector hints."""
-    wide, vector = max(problem.w.shape[:2]), vector_length(problem.w)
+    """Turns the constants that depend on channels into run-time values. Only the wide side keeps its vector hints.
 
-    def run_time(count: Constant) -> Integer:
-        return hinted(count.value, vector if count.value == wide else 1)
+    In a wgrad neither does: it waits for the thin side's loads anyway, and either operand may be the wide one.
+    """
+    wide = None if problem.direction == "backward_weights" else max(problem.w.shape[:2])
+
+    def run_time(count: Constant | Integer) -> Integer:
+        return hinted(count.value, vector_length(problem.w) if count.value == wide else 1)
 
     def rehinted(field: Any) -> Any:
         if not isinstance(field, Strided):
@@ -76,8 +79,8 @@ def _for_any_channels(schedule: Schedule, problem: ConvProblem, tile: IgemmTile)
     def general(job: FpropJob | WgradJob) -> FpropJob | WgradJob:
         job = type(job)(*map(rehinted, job))._replace(C=run_time(job.C), K=run_time(job.K))
         if isinstance(job, FpropJob):
-            return job._replace(tiles=(*job.tiles[:-1], job.tiles[-1].value), PACK_TAPS=False)
-        return job._replace(tiles=(*job.tiles[:2], *(count.value for count in job.tiles[2:])))
+            return job._replace(EVEN_C=False, EVEN_K=False, PACK_TAPS=False)
+        return job._replace(tiles=(*job.tiles[:2], job.tiles[2].value, job.tiles[3]), EVEN_N=False)
 
     launches = [
         replace(launch, arguments={**launch.arguments, "job": general(launch.arguments["job"])})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tridnn.core.schedule import View
+from tridnn.core.schedule import Constant, Integer, View
 from tridnn.core.target import Target
 from tridnn.kernels.indexing import Strided, strided, vector_length
 from tridnn.ops.conv.solvers.common.gemm_view import Axis
@@ -50,6 +50,11 @@ def as_rows(axes: tuple[Axis, ...], images: list[View]) -> tuple[int, list[View]
     rows = merge_into_last_axis(images, dims=(4, 3))
     vector = math.gcd(rows[0].shape[5], vector_length(rows[0]))
     return (vector, rows) if vector >= 4 and rows[0].strides[5] == 1 else (1, images)
+
+
+def channel_count(count: int, weights: View, is_run_time: bool) -> Integer | Constant:
+    """Makes a count of channels a kernel argument. A network's 1x1 layers have many, which then share a binary."""
+    return Integer(count, math.gcd(count, vector_length(weights))) if is_run_time else Constant(count)
 
 
 def strided_image(image: View, int64_index: bool, row_vector: int) -> Strided:

@@ -14,7 +14,7 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
-from tridnn.kernels.indexing import address, needs_int64_index, strided, unravel
+from tridnn.kernels.indexing import address, is_below, needs_int64_index, strided, unravel
 from tridnn.kernels.sums import LONGEST_RUN, accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
@@ -24,6 +24,7 @@ from tridnn.ops.conv.solvers.common.transform_kernel import clear
 from tridnn.ops.conv.solvers.igemm.tiles import (
     IgemmTile,
     as_rows,
+    channel_count,
     largest_tile,
     strided_image,
     tile_order,
@@ -43,6 +44,7 @@ class WgradJob(NamedTuple):
     tiles: Any  # splits, groups, tiles of filters, tiles of columns
     C: Any
     K: Any
+    EVEN_N: Any  # whole tiles cover the columns, so they need no mask
     BLOCK_M: Any
     BLOCK_N: Any
     BLOCK_K: Any
@@ -55,8 +57,12 @@ def _locate(job: WgradJob, tile: tl.tensor) -> Any:
     """A tile's group and filters, and a row of its columns: the channel and the taps of each, and their mask."""
     _split, g, filter_tile, column_tile = unravel(tile, job.tiles)
     column = column_tile * job.BLOCK_N + tl.arange(0, job.BLOCK_N)[None, :]
-    t, r, s, c = unravel(column, (job.axes[0].TAPS, job.axes[1].TAPS, job.axes[2].TAPS, job.C))
-    is_column = column < job.axes[0].TAPS * job.axes[1].TAPS * job.axes[2].TAPS * job.C
+    TAPS: tl.constexpr = job.axes[0].TAPS * job.axes[1].TAPS * job.axes[2].TAPS
+    if TAPS == 1:  # C is a run-time value, so no division
+        t, r, s, c = 0, 0, 0, column
+    else:
+        t, r, s, c = unravel(column, (job.axes[0].TAPS, job.axes[1].TAPS, job.axes[2].TAPS, job.C))
+    is_column = is_below(column, TAPS * job.C, job.EVEN_N)
     return g, filter_tile * job.BLOCK_M + tl.arange(0, job.BLOCK_M), c, (t, r, s), is_column
 
 
@@ -242,12 +248,15 @@ def wgrad_job(gemm: WgradView, tile: IgemmTile, rank: int, result: View, splits:
     vector, (x, dy) = as_rows(gemm.axes, [gemm.x, gemm.dy])
     gemm = replace(gemm, x=x, dy=dy)
     filters, _, channels = gemm.result.shape[:3]
+    *other_tiles, column_tiles = tile_counts(gemm, tile)
+    is_1x1, is_even = gemm.result.shape[3:] == (1, 1, 1), math.prod(gemm.result.shape[2:]) % tile.block_n == 0
     return WgradJob(
         strided_image(x, int64_index, vector),
         strided_image(dy, int64_index, vector),
         strided(result, int64_index),
         im2col.device_axes(gemm.axes, x, dy, False, int64_index, vector=vector),
         im2col.position_counts(gemm.positions, rank, int64_index, vector),
-        (splits, *map(Constant, tile_counts(gemm, tile))),
-        *map(Constant, (channels, filters, tile.block_m, tile.block_n, tile.block_k, gemm.padding_mode, gemm.tf32)),
+        (splits, *map(Constant, other_tiles), column_tiles if is_1x1 else Constant(column_tiles)),
+        channel_count(channels, gemm.result, is_run_time=is_1x1),
+        *map(Constant, (filters, is_even, tile.block_m, tile.block_n, tile.block_k, gemm.padding_mode, gemm.tf32)),
     )
