@@ -69,9 +69,39 @@ def kernels_of(*lines):
     return {Signature.of(launch) for candidate in chosen for launch in candidate.schedule.launches}
 
 
+# The weight, the settings, and the batch.
+AUDIO_LAYERS = {
+    "plain": ((256, 256, 3), {"padding": 1}, 8),
+    "depthwise": ((256, 1, 31), {"padding": 15, "groups": 256}, 8),
+    "strided": ((512, 512, 3), {"padding": 1, "stride": 2}, 2),
+    "halving": ((512, 512, 2), {"stride": 2}, 4),
+    "dilated": ((64, 64, 7), {"padding": 9, "dilation": 3}, 4),
+    "transposed": ((256, 128, 16), {"padding": 4, "stride": 8, "transposed": True}, 2),
+    "from a waveform": ((512, 1, 10), {"stride": 5}, 4),
+    "from a spectrogram": ((384, 80, 3), {"padding": 1}, 4),
+    "to a waveform": ((1, 32, 7), {"padding": 3}, 1),
+    "1x1": ((512, 256, 1), {}, 8),
+    "thin 1x1": ((32, 16, 1), {}, 8),
+}
+LENGTHS = [int(50 * 320 ** (step / 59)) + step % 8 for step in range(60)]  # from 50 to 16,000
+LENGTHS += [length // 8 * 8 for length in LENGTHS[::3]]
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
+@pytest.mark.parametrize("layer", AUDIO_LAYERS)
+def test_audio_of_any_length_needs_few_kernels(layer, direction):
+    weight, settings, batch = AUDIO_LAYERS[layer]
+    channels = weight[0] if settings.get("transposed") else weight[1] * settings.get("groups", 1)
+    w, *inputs = (meta(shape, torch.bfloat16, False) for shape in (weight, *((batch, channels, n) for n in LENGTHS)))
+    kernels = kernels_of(*(str(tridnn.ConvProblem.from_tensors(x, w, direction, **settings)) for x in inputs))
+    assert len(kernels) <= MOST_KERNELS, sorted(signature.kernel.__name__ for signature in kernels)
+
+
 def test_layers_that_differ_only_in_size_share_their_kernels():
     gates = [(wide, thin)[::order] for wide, thin in ((32, 8), (144, 6), (672, 28), (1152, 48)) for order in (1, -1)]
-    assert len(kernels_of(*(f"conv {d} bf16 x=128x{c}x1x1 w={k}x{c}x1x1" for c, k in gates for d in DIRECTIONS))) == 7
+    assert len(kernels_of(*(f"conv {d} bf16 x=128x{c}x1x1 w={k}x{c}x1x1" for c, k in gates for d in DIRECTIONS))) == 6
+    dense = (f"conv {d} bf16 x=64x{c}x14x14 w=128x{c}x1x1" for c in range(288, 1024, 64) for d in DIRECTIONS[:3])
+    assert len(kernels_of(*dense)) == 4
     norms = (f"norm forward bf16 batch x=128x256x{size}x{size}:last" for size in (7, 14, 28, 56))
     assert len(kernels_of(*norms)) == 3
     depthwise = "bf16 x=128x240x28x28:last w=240x1x5x5 padding=2 groups=240"

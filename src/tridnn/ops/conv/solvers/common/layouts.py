@@ -109,7 +109,9 @@ class Transforms:
         samples, groups, channels, *space = view.shape
         aligned = round_up(channels, vector_length(view))
         padded = round_up(aligned, multiple) if multiple < 2 * aligned else aligned
-        return self.copied(view, self.channels_last((samples, groups, padded, *space), view.dtype))
+        scratch = self.channels_last((samples, groups, padded, *space), view.dtype)
+        self.pending.append(Transform(view, scratch, is_image=True))
+        return scratch
 
     def merged(self, views: Sequence[View], dims: Sequence[int]) -> list[View]:
         """Merges `dims` into the last axis, through a copy if need be, so that shapes alone decide the GEMM."""

@@ -44,6 +44,7 @@ class Transform:
     result: View
     bands: Bands | None = None
     channel_tile: int | None = None  # fixes BLOCK_C, so that one binary serves any number of channels
+    is_image: bool = False  # its rows are never taken for a filter's, so that one binary serves any length
 
 
 class _DeviceTransform(NamedTuple):
@@ -138,7 +139,7 @@ def _launches(jobs: tuple[_DeviceTransform, ...], target: Target) -> list[Launch
 def _on_device(transform: Transform) -> _DeviceTransform:
     source, result, bands = transform.source, transform.result, transform.bands or Bands()
     is_sequence, axis = source.shape[3:5] == (1, 1), bands.dim - 2
-    is_filter = math.prod(source.shape[3:]) < _SHORT_ROW
+    is_filter = math.prod(source.shape[3:]) < _SHORT_ROW and not (is_sequence and transform.is_image)
     is_plain = bands.start == 0 and bands.count == 1 and source.shape[3:] == result.shape[3:]
     if source.strides[0] == 1 and source.shape[0] > 1:  # a tile's pixels must run along what is contiguous
         source, result = (view.permute(3, 1, 2, 4, 5, 0) for view in (source, result))

@@ -52,6 +52,7 @@ class _PreparedWgrad:
     folded_channels: int | None
     stride: int  # along the last axis, before it was blocked
     is_swapped: bool  # x and dy have exchanged roles
+    is_sequence: bool
     launches: tuple[Launch, ...]
     scratch: tuple[View, ...]
 
@@ -89,7 +90,7 @@ class TmaWgrad:
         tiles = [WgradConfig(height, width) for height in heights for width in _widths(by_block_m[height])]
         choices = [choice for tile in tiles for choice in _splits(by_block_m[tile.block_m], tile, target)]
         choices.sort(key=lambda choice: _microseconds(by_block_m[choice.block_m], choice, target))
-        best = min(choices, key=lambda choice: not _is_preferred(problem, by_block_m[64], choice))
+        best = min(choices, key=lambda choice: not _is_preferred(by_block_m[64], choice))
         return list(dict.fromkeys([best, *choices[: cost_model.MAX_CONFIGS]]))
 
     def schedule(self, problem: ConvProblem, target: Target, config: WgradConfig) -> Schedule:
@@ -101,7 +102,7 @@ class TmaWgrad:
 def _schedule(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> Schedule:
     result, splits = prepared.gemm.result, _tiles(prepared, config)[0]
     order = (TmaWgrad.name, prepared.boxes.extents, prepared.block, splits, config.unsplit)
-    if _reduces_all(prepared, config):
+    if _reduces_all(prepared, config, target):
         matrices, partials = _new_matrices(prepared, splits, torch.float32)
         launches = [_launch(prepared, config, target, matrices), *splitk_reduce(partials, result, target)]
         return Schedule([*prepared.launches, *launches], order, [*prepared.scratch, matrices])
@@ -142,27 +143,32 @@ def _prepare(problem: ConvProblem, target: Target, block_m: int) -> _PreparedWgr
     gemm = replace(gemm, x=transforms.image(x, strip), dy=transforms.image(dy, dy_strip), axes=axes)
     dims = tuple(map(BoxAxis, gemm.positions, (1, *(axis.stride for axis in axes))))
     boxes = choose_boxes(dims, _BLOCK_K, is_shared=True)
-    work = (tuple(transforms.launches), tuple(transforms.scratch))
-    return _PreparedWgrad(gemm, boxes, strip, merged_groups, block, filters, folded, stride, is_swapped, *work)
+    rest = (is_swapped, len(problem.geometry.stride) == 1, tuple(transforms.launches), tuple(transforms.scratch))
+    return _PreparedWgrad(gemm, boxes, strip, merged_groups, block, filters, folded, stride, *rest)
 
 
-def _is_preferred(problem: ConvProblem, prepared: _PreparedWgrad, config: WgradConfig) -> bool:
+def _is_preferred(prepared: _PreparedWgrad, config: WgradConfig) -> bool:
     """Whether the heuristic may pick this config, within the compile budget of a layer whose sizes vary.
 
     Each tile is two binaries. Beside the layout transforms, varying batches afford two tiles, and varying lengths one.
     """
     if not prepared.launches:
         return True
-    if len(problem.geometry.stride) == 1:
+    if prepared.is_sequence:
         return (config.block_m, config.block_n) == (power_of_two(prepared.filters, 64, 128), _widths(prepared)[0])
     if prepared.may_leak and (config.block_n, config.splits) == (256, 1):  # the repair kernel takes this binary's place
         return False
     return config.block_m == 128 or prepared.filters % 256 > 0
 
 
-def _reduces_all(prepared: _PreparedWgrad, config: WgradConfig) -> bool:
-    """Whether the whole result goes through the split-K reduction."""
-    return not config.unsplit and _tiles(prepared, config)[0] * prepared.block > 1
+def _reduces_all(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> bool:
+    """Whether the whole result goes through the split-K reduction.
+
+    Beside its layout transforms, a layer that splits long sequences cannot afford other binaries for short ones.
+    """
+    splits, *tiles = _tiles(prepared, config)
+    splits_when_long = prepared.is_sequence and 2 * math.prod(tiles) <= target.multiprocessors
+    return not config.unsplit and (splits * prepared.block > 1 or (splits_when_long and bool(prepared.launches)))
 
 
 def _new_matrices(prepared: _PreparedWgrad, splits: int, dtype: torch.dtype) -> tuple[View, View]:
