@@ -75,7 +75,7 @@ def test_a_residual_block_in_training_frozen_and_in_inference(device, downsample
     converted = tridnn.convert(copy.deepcopy(randomized(model, device)))
     norms = {"bn1 + same + relu": None, "bn2 + add + relu": None}
     whole = ["conv1 + bn1 + same + relu", "conv2 + bn2 + add + relu", *["convolution + norm"] * downsamples]
-    assert fusions_beside_pytorch(model, device, converted) == norms
+    assert fusions_beside_pytorch(model, device, converted) == dict.fromkeys(whole)
     model.eval(), converted.eval()
     assert fusions_beside_pytorch(model, device, converted) == norms | dict.fromkeys(whole, "gradients are recorded")
     with torch.no_grad():
@@ -91,7 +91,10 @@ def test_a_block_may_change_after_it_was_converted(device):
     for each in (model, converted):
         each.downsample, each.relu = nn.Tanh(), nn.SiLU()
         each.bn1.register_forward_hook(lambda module, inputs, output: seen.append(output.clone()))
-    assert fusions_beside_pytorch(model, device, converted) == {"bn2 + add + relu": None}
+    assert fusions_beside_pytorch(model, device, converted) == {
+        "conv2 + bn2": "the norm gains more by waiting for its residual, and the convolution cannot wait",
+        "bn2 + add + relu": None,
+    }
     assert_close(*seen)
 
 
@@ -151,7 +154,7 @@ CASES = {
     read_twice: {"bn1 + relu": "another reader"},
     added_to_the_other: {},
     residual_changed_later: {"bn1 + add": "could change later"},
-    one_norm_twice: {"bn1 + add": "between them"},
+    one_norm_twice: {"conv1 + bn1": "cannot wait", "conv2 + bn1": None, "bn1 + add": "between them"},
     broadcast: {"bn1 + add + relu": "another shape"},
     promoted: {"bn1 + add + relu": "shape or dtype"},
     other_layout: {"bn1 + add": None},
@@ -176,7 +179,7 @@ def test_an_input_that_changes_in_between_is_read_in_time(device):
 def test_two_frozen_norms_in_a_row(device, records):
     with torch.set_grad_enabled(records):
         found = fusions_beside_pytorch(block_of(two_norms).eval(), device)
-    assert found["bn2 + relu" if records else "conv1 + bn1 + bn2 + relu"] is None
+    assert found["bn2 + relu"] is None and "one norm" in found["conv1 + bn1 + bn2 + relu"]
 
 
 def test_a_residual_that_autocast_left_wide_is_added_apart(device):
@@ -208,14 +211,7 @@ def random_forward(draw):
 def test_random_blocks_that_write_in_place(monkeypatch):
     """It tests the rewriting, so each Op's definition stands in for its kernels."""
 
-    @torch.no_grad()
-    def by_definition(op, tensors, attrs):
-        outputs = [torch.empty_strided(*meta[:2], dtype=meta.dtype) for meta in op.infer(tensors, attrs).values()]
-        for output, values in zip(outputs, op.eager(tensors, attrs), strict=False):
-            output.copy_(values)
-        return outputs
-
-    monkeypatch.setattr(launch, "_launch", by_definition)
+    monkeypatch.setattr(launch, "_launch", torch.no_grad()(lambda op, *call: op.eager_as_inferred(*call)))
     draw, fused = random.Random(0), 0
     for _ in range(400):
         exec(source := random_forward(draw), namespace := {"functional": functional})

@@ -35,7 +35,7 @@ def test_training_fuses_each_norm_with_its_activation(pair):
         for each in (model, converted):
             each(x).square().sum().backward()
     relu6 = "relu,upper:6.0"
-    assert forward_calls() == ["conv", f"norm {relu6}", "pool", "norm silu", "conv", "pool", "pool", "softmax"]
+    assert forward_calls() == [f"conv_norm {relu6}", "pool", "norm silu", "conv", "pool", "pool", "softmax"]
     torch.testing.assert_close(converted.state_dict(), model.state_dict())
     torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (converted, model)))
 

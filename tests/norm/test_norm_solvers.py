@@ -49,6 +49,20 @@ def test_each_solver(layer, direction, device):
     verify_each_solver(f"norm {direction} {layer}", device)
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("image", "layer"),
+    [
+        ("5x24x9x11:last", f"bf16 batch {AFFINE} {RUNNING} activation=relu"),
+        ("3x24x5x7", f"fp16 group {AFFINE} groups=6 activation=relu,upper:1"),
+        ("33x24x3:100,1,30", "fp32 group groups=4 activation=leaky_relu"),
+    ],
+)
+def test_a_mask_stands_for_the_residual(image, layer, direction, device):
+    residual = f"residual={image}" if direction == "forward" else ""
+    verify_each_solver(f"norm {direction} {layer} x={image} {residual} masked=yes", device)
+
+
 @pytest.mark.offline
 @pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.smoke] * (a == "sm_90")) for a in ARCHITECTURES])
 @pytest.mark.parametrize("direction", ["forward", "backward"])

@@ -59,17 +59,20 @@ LAYERS = {
     "depthwise sequence": "bf16 x=2x3x40:misaligned w=3x1x9 padding=causal groups=3",
     "depthwise 75": "fp16 x=1x2x12 w=2x1x75 padding=37 groups=2",
     "depthwise transposed": "fp64 x=1x6x5x4 w=6x1x4x4 stride=3,2 padding=1 groups=3 transposed",
+    "folded norm": "fp16 x=2x32x7x9:last w=72x32x1x1 scale=72 mean=72:fp32 variance=72 residual=2x72x7x9:last",
     "single values": "fp32 x=1x1x1 w=1x1x1",
     "no samples": "bf16 x=0x8x5x5 w=8x8x3x3",
 }
 
 
 def problem_of(layer, direction):
-    """Only the forward direction has an epilogue, or a result of another dtype."""
+    """Only the forward direction has the whole epilogue, or a result of another dtype."""
     problem = Problem.parse(f"conv forward {LAYERS.get(layer, layer)}")
     if direction == "forward":
         return problem
-    return replace(problem, direction=direction, epilogue=Epilogue(), y=replace(problem.y, dtype=problem.dtype))
+    adds = direction == "backward_data" and problem.epilogue.residual
+    epilogue = Epilogue(residual=problem.x.densified() if adds else None)
+    return replace(problem, direction=direction, epilogue=epilogue, y=replace(problem.y, dtype=problem.dtype))
 
 
 CASES = [

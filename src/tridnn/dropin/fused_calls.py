@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tridnn.bindings.autograd import is_differentiated
-from tridnn.bindings.deferring import ours_or_stand_in
+from tridnn.bindings import launch
+from tridnn.bindings.autograd import is_differentiated, record
+from tridnn.bindings.deferring import ours_or_stand_in_above_autograd
 from tridnn.bindings.dispatcher import are_plain
 from tridnn.bindings.entries import autocast, widens_under_autocast
-from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.epilogue import Activation
+from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.dropin.activations import ACTIVATIONS
 from tridnn.dropin.routing import OurFunctions
-from tridnn.fusion.batch_norm import BatchNorm, fold, inverse_std
 from tridnn.fusion.rules import Role
 from tridnn.nn.stand_in import original
-from tridnn.ops.conv.functional import conv_bias_activation
+from tridnn.ops.conv import op as conv_op
+from tridnn.ops.conv.functional import attrs_of
+from tridnn.ops.conv.op import Conv
+from tridnn.ops.conv_norm import op as conv_norm_op
+from tridnn.ops.conv_norm.op import ConvNorm
+from tridnn.ops.norm.functional import wants_mask
+from tridnn.ops.norm.op import Norm
 from tridnn.runtime import stats
 from tridnn.runtime.devices import runs_kernels
 
@@ -29,6 +37,7 @@ CONVOLUTIONS: dict[type, int] = {nn.Conv1d: 3, nn.Conv2d: 4, nn.Conv3d: 5}
 BATCH_NORMS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 _INSTANCE_NORMS: dict[type, int] = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 NORMS = (*BATCH_NORMS, *_INSTANCE_NORMS, nn.GroupNorm)
+_NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 class Link(NamedTuple):
@@ -51,7 +60,7 @@ class _Bound(NamedTuple):
 
 
 def runs_fused(x: object) -> bool:
-    """Whether a fused call can take this operand. Under torch.compile none can, and Inductor makes its own fusions."""
+    """Whether a fused call can take this operand. Under torch.compile none can: that has its own passes."""
     return type(x) is Tensor and are_plain([x]) and runs_kernels(x.device) and x.numel() > 0
 
 
@@ -123,32 +132,43 @@ def _normalize(norm: Any, x: Tensor, rest: Sequence[_Bound]) -> Tensor | str:
 
 
 def _convolve(layer: Any, x: Tensor, rest: Sequence[_Bound]) -> Tensor | str:
-    norms, kind = _having(Role.FOLDED_NORM, rest), original(type(layer))
-    tensors = [x, *_having(Role.RESIDUAL, rest), *(getattr(m, n) for m in (layer, *norms) for n in ("weight", "bias"))]
-    # A fused convolution that is differentiated would compute some activations' inputs twice.
-    if is_differentiated([each for each in tensors if isinstance(each, Tensor)]):
-        return "gradients are recorded"
-    if layer.padding_mode != "zeros" or x.dim() != CONVOLUTIONS[kind]:
+    if layer.padding_mode != "zeros" or x.dim() != CONVOLUTIONS[original(type(layer))]:
         return "the convolution has a padding mode, or its input no batch"
-    (x,) = autocast(x)
-    epilogue = _epilogue(rest, x, x.dtype)
-    if epilogue is None:
+    norms = [*_having(Role.NORM, rest), *_having(Role.FOLDED_NORM, rest)]
+    if len(norms) > 1 or not all(_fits(norm, layer) for norm in norms):
+        return "a convolution takes one norm, of its own rank and channels"
+    x, w, bias = autocast(x, layer.weight, layer.bias)
+    widens = any(isinstance(norm, nn.GroupNorm) for norm in norms) and widens_under_autocast(x)
+    if (epilogue := _epilogue(rest, x, torch.float32 if widens else x.dtype)) is None:
         return _UNLIKE
-    scale, bias = None, layer.bias
-    for norm in norms:
-        if (BATCH_NORMS[original(type(norm))], norm.running_var.shape) != (x.dim(), layer.weight.shape[:1]):
-            return "the batch norm does not fit the convolution"
-        scale, bias = _folded(norm, scale, bias)
-    settings = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
+    conv = attrs_of(layer.stride, layer.padding, layer.dilation, False, 0, layer.groups)
+    t = conv_op.Inputs(x, w, None, bias, epilogue.get("residual"))
+    operands = [*t, *(getattr(norm, name, None) for norm in norms for name in _NORM_TENSORS)]
+    if not are_plain(operands) or (bias is not None and bias.dtype != x.dtype):
+        return "a parameter is no plain tensor, or has another dtype"
+    # A fused convolution that is differentiated would compute some activations' inputs twice.
+    if is_differentiated(operands) and not _having(Role.NORM, rest):
+        return "gradients are recorded"
+    fused = _with_norm if _having(Role.NORM, rest) else _with_folded_norm if norms else _alone
     layers = [_Bound(Link(Role.CONVOLUTION, ""), layer), *rest]
     try:
-        y = ours_or_stand_in(
-            lambda: conv_bias_activation(x, layer.weight, bias, scale=scale, **epilogue, **settings),
+        y = ours_or_stand_in_above_autograd(
+            lambda: fused(t, conv, Activation.of(epilogue["activation"]), *norms),
             lambda: _apart([*map(_unconverted, layers)], x),
         )
-    except InvalidArgumentError:  # apart, the layers answer, or reject the call in PyTorch's words
+    except (InvalidArgumentError, UnsupportedError):  # apart, the layers answer, or reject the call in PyTorch's words
         return _UNLIKE if "residual" in epilogue else "the convolution is invalid"
     return _in_pytorchs_layout(y, rest)
+
+
+def _fits(norm: Any, convolution: Any) -> bool:
+    """Whether one call can stand for both. An instance norm's running statistics take passes of their own."""
+    kind: Any = original(type(norm))
+    w = convolution.weight
+    rank = (BATCH_NORMS | _INSTANCE_NORMS).get(kind, w.dim())
+    is_tracked = kind in _INSTANCE_NORMS and norm.track_running_stats
+    channels = getattr(norm, "num_features", None) or norm.num_channels
+    return (rank, channels) == (w.dim(), len(w)) and 0 < norm.eps < math.inf and not is_tracked
 
 
 def _unconverted(bound: _Bound) -> _Bound:
@@ -156,9 +176,40 @@ def _unconverted(bound: _Bound) -> _Bound:
     return bound if bound.link.add else bound._replace(operand=functools.partial(kind.forward, bound.operand))
 
 
-def _folded(norm: Any, scale: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    def apply(operation: str, *operands: Tensor) -> Tensor:
-        return getattr(torch, operation)(*operands)
+def _alone(t: conv_op.Inputs, conv: Conv, activation: Activation) -> Tensor:
+    return conv_op.FPROP.run(t, conv._replace(activation=activation))[0]
 
-    mean, variance = (each.to(accumulator_dtype(each.dtype)) for each in (norm.running_mean, norm.running_var))
-    return fold(apply, BatchNorm(mean, inverse_std(apply, variance, norm.eps), norm.weight, norm.bias), scale, bias)
+
+def _with_folded_norm(t: conv_op.Inputs, conv: Conv, activation: Activation, norm: Any) -> Tensor:
+    mean = norm.running_mean
+    if t.bias is not None:
+        mean = mean.to(accumulator_dtype(t.x.dtype)) - t.bias
+    tensors = conv_norm_op.FoldedInputs(t.x, t.w, norm.weight, norm.bias, t.residual, mean, norm.running_var)
+    attrs = ConvNorm.of(conv, Norm("running", activation=activation, eps=norm.eps))
+    return launch.run(conv_norm_op.FOLDED, tensors, attrs)[0]
+
+
+def _with_norm(t: conv_op.Inputs, conv: Conv, activation: Activation, norm: Any) -> Tensor:
+    """Does what the norm's `forward` would do with the convolution's result."""
+    kind: Any = original(type(norm))
+    is_tracked = kind in BATCH_NORMS and norm.training and norm.track_running_stats
+    counter = norm.num_batches_tracked if is_tracked else None
+    momentum = getattr(norm, "momentum", 0.0)
+    if momentum is None:  # a cumulative average
+        momentum = 0.0 if counter is None else 1 / (float(counter) + 1)
+    running = (norm.running_mean, norm.running_var) if is_tracked else (None, None)
+    tensors = conv_norm_op.Inputs(t.x, t.w, t.bias, None, norm.weight, norm.bias, t.residual, *running)
+    settings = Norm(
+        "batch" if kind in BATCH_NORMS else "group" if kind is nn.GroupNorm else "instance",
+        getattr(norm, "num_groups", 1),
+        activation,
+        fp32_output=kind is nn.GroupNorm and widens_under_autocast(t.x),
+        masked=t.residual is not None and wants_mask(t.residual, activation, tensors),
+        eps=norm.eps,
+        momentum=momentum,
+    )
+    op, attrs = conv_norm_op.FORWARD, ConvNorm.of(conv, settings)
+    y = (record(launch.run, op, attrs, tensors) if is_differentiated(tensors) else launch.run(op, tensors, attrs))[0]
+    if counter is not None:
+        counter.add_(1)
+    return y

@@ -127,7 +127,8 @@ class _Dataflow:
     def roles(self, node: fx.Node, source: fx.Node) -> Sequence[Role]:
         role = self.role(node)
         writes_the_other = node.target is operator.iadd and node.args[0] is not source
-        return () if role is None or role in (Role.CONVOLUTION, Role.NORM) or writes_the_other else [role]
+        is_head = role is Role.CONVOLUTION or (role is Role.NORM and self.role(source) is not Role.CONVOLUTION)
+        return () if role is None or is_head or writes_the_other else [role]
 
     def refusal(self, chain: Chain[fx.Node], node: fx.Node, role: Role) -> str | None:
         last = chain.nodes[-1]
@@ -135,14 +136,19 @@ class _Dataflow:
             return "the result between them has another reader"
         if last.next is not node and not self._may_run_later(chain):
             return "something that runs between them could change an operand"
+        if role is Role.NORM and self._waits_for_residual(node) and not self._may_run_later(chain):
+            return "the norm gains more by waiting for its residual, and the convolution cannot wait"
         has_norm = not {Role.NORM, Role.FOLDED_NORM}.isdisjoint(chain.roles)
         if role is Role.RESIDUAL and has_norm and not self._stays(_residual(node, last)):
             return "the gradient would need the residual, which could change later"
         return None
 
+    def _waits_for_residual(self, norm: fx.Node) -> bool:
+        return any(self.role(reader) is Role.RESIDUAL and reader is not norm.next for reader in norm.users)
+
     def _may_run_later(self, chain: Chain[fx.Node]) -> bool:
-        head = chain.nodes[0]
-        return Role.RESIDUAL not in chain.roles and len(_layer(head).users) == 1 and self._is_private(_input(head))
+        are_called_once = all(len(_layer(node).users) == 1 for node in chain.nodes if self.role(node) in _HEADS)
+        return Role.RESIDUAL not in chain.roles and are_called_once and self._is_private(_input(chain.nodes[0]))
 
     def _is_private(self, node: fx.Node) -> bool:
         """Whether it gives a tensor that only its one reader can reach."""

@@ -169,7 +169,7 @@ def row_indices(acc: gl.tensor) -> Any:
 
 @gluon.jit
 def narrowed(values: gl.tensor, DTYPE: gl.constexpr) -> Any:
-    """Rounds in pairs. Where a result is widened again, the compiler would take one at a time, at a quarter the rate."""
+    """Rounds in pairs. Where a result is widened again, the compiler would take one at a time, which is slow."""
     if gl.bfloat16 == DTYPE:
         values = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.bfloat16, True, 2)
     elif gl.float16 == DTYPE:

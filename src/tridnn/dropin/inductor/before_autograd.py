@@ -14,7 +14,7 @@ from torch.nn import functional
 from tridnn.core.epilogue import Activation
 from tridnn.dropin.activations import ACTIVATIONS, activation_layer, is_activation
 from tridnn.dropin.inductor import compat
-from tridnn.dropin.inductor.values import has_strides, is_ours, layout_of
+from tridnn.dropin.inductor.values import has_static_strides, has_strides, is_ours, layout_of
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.ops.conv.functional import conv_bias_activation
 from tridnn.ops.norm.op import FORWARD, Inputs, Norm, may_mask
@@ -133,12 +133,13 @@ def _is_like(one: Tensor, other: Tensor) -> bool:
 
 
 def _may_run_at(chain: Chain[fx.Node], later: fx.Node) -> bool:
-    """Whether each node in between gives a tensor, and so switches no mode, and is given none of the chain's memory."""
+    """Whether each node in between gives a tensor or a size, and so switches no mode, and gets none of the chain's memory."""
     operands = [_value(each) for node in chain.nodes for each in node.all_input_nodes]
     node = chain.nodes[-1].next
     while node is not later:
         given = [each for each in compat.tree_leaves([*map(_value, node.all_input_nodes)]) if isinstance(each, Tensor)]
-        if not isinstance(_value(node), Tensor) or not all(map(compat.has_own_memory, given)):
+        is_inert = isinstance(_value(node), Tensor | torch.SymInt | torch.Size) or node.target is compat.log_api_usage
+        if not is_inert or not all(map(compat.has_own_memory, given)):
             return False
         if any(compat.shares_memory(one, other) for one in given for other in operands):
             return False
@@ -176,7 +177,7 @@ def _norm_settings(norm: fx.Node, last: fx.Node, activation: str, residual: fx.N
     x = _value(arguments["input"])
     # Under autocast a group norm gives fp32, which a convolution would only round again.
     is_narrowed = all(_convolves(reader, last) and _value(reader).dtype == x.dtype for reader in last.users)
-    may_be_last = layout_of(x) == "last" or arguments["input"].target in _CONVOLUTIONS
+    may_be_last = layout_of(x) == "last" or (arguments["input"].target in _CONVOLUTIONS and has_static_strides(x))
     has_slopes = residual is not None and y.requires_grad and may_mask(Activation.parse(activation), x.shape[1])
     return {
         "statistics": _statistics(norm),

@@ -1,4 +1,4 @@
-"""The private names of PyTorch's compiler that the passes use. core/compat.py must not import it, which takes seconds."""
+"""The private names of PyTorch's compiler that the passes use. It takes seconds to import, so core/ must not."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["CustomGraphPass", "config", "sort_topologically", "tree_leaves"]
+
+log_api_usage = torch._C._log_api_usage_once  # torchvision's operators leave it in the graph
 
 
 def has_own_memory(value: Tensor) -> bool:

@@ -16,6 +16,7 @@ from tridnn.core.errors import TridnnError
 from tridnn.core.options import current_env
 from tridnn.dropin.inductor import compat
 from tridnn.dropin.inductor.calls import CALLS, step_text, unpack
+from tridnn.dropin.inductor.values import has_static_strides
 from tridnn.ops.norm import op as norm_op
 from tridnn.planner import background
 from tridnn.planner.requests import Request
@@ -83,14 +84,14 @@ def _strides_are_hidden(graph: fx.Graph) -> bool:
     """Whether intermediate results may take other strides. Inductor restores those of the graph's outputs."""
     values = (each for node in graph.nodes for each in compat.tree_leaves(fake(node)) if isinstance(each, Tensor))
     # The backward graph learns of the new strides of saved tensors as numbers.
-    are_static = all(each.layout == torch.strided and all(type(n) is int for n in each.stride()) for each in values)
+    are_static = all(map(has_static_strides, values))
     return are_static and compat.restores_output_strides(graph) and not any(map(_reads_strides, graph.nodes))
 
 
 def _reads_strides(node: fx.Node) -> bool:
     if compat.is_higher_order(node.target):
         return True
-    if not str(node.target).removeprefix("aten.").startswith(_READERS_OF_STRIDES):
+    if node.op != "call_function" or not str(node.target).removeprefix("aten.").startswith(_READERS_OF_STRIDES):
         return False
     # Global average pooling has these on its result and on its gradient, which have but one order.
     source: Any = node.args[0]

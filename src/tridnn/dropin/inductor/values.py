@@ -24,6 +24,10 @@ def has_strides(value: Tensor, strides: Sequence[int]) -> bool:
     return all(compat.are_known_equal([size], [1]) or compat.are_known_equal([a], [b]) for size, a, b in triples)
 
 
+def has_static_strides(value: Tensor) -> bool:
+    return compat.has_own_memory(value) and all(type(stride) is int for stride in value.stride())
+
+
 def layout_of(value: Tensor) -> str | None:
     """Where the channels of a dense tensor lie: "first" or "last"."""
     order = ("last", "first") if value.dim() > 2 and compat.are_known_equal(value.stride()[1:2], [1]) else ("first",)

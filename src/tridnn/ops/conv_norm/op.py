@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tridnn.bindings.op import Grad, Meta, Op, Optionals, Specs, Tensors
 from tridnn.core.epilogue import IDENTITY, Epilogue
+from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.options import Env
 from tridnn.core.problem import Problem
 from tridnn.ops.conv import op as conv_op
@@ -69,6 +70,8 @@ def _infer(t: Inputs, attrs: ConvNorm) -> dict[str, Meta]:
 
 def _problems(specs: Specs, attrs: ConvNorm, env: Env) -> list[Problem]:
     (conv,) = conv_op.FPROP.problems(_of_conv(specs) | {"y": specs["x"]}, attrs.conv, env)
+    if attrs.norm.statistics != "group" and specs["x"].numel == specs["mean"].numel:
+        raise InvalidArgumentError(f"{attrs.norm.statistics} statistics need more than one value")
     return [ConvNormProblem(conv, *norm_op.FORWARD.problems(specs, attrs.norm, env))]  # type: ignore[arg-type]
 
 

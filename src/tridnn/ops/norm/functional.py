@@ -22,7 +22,7 @@ from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_real
 from tridnn.core.options import current_options
 from tridnn.core.tensors import DTYPE_NAMES
-from tridnn.ops.norm.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Norm
+from tridnn.ops.norm.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Norm, may_mask
 from tridnn.runtime.devices import runs_kernels
 
 _WORTH_A_NODE = 2**21  # elements: under this, PyTorch's copies cost less than an autograd node in Python
@@ -110,7 +110,15 @@ def _checked(t: Inputs, statistics: str, activation: str | None, eps: float, mom
     elif "running" in statistics and torch.is_grad_enabled() and any(s is not None and s.requires_grad for s in t[4:]):
         raise InvalidArgumentError("running_mean and running_var have no gradients, and must not require them")
     widens = statistics == "group" and widens_under_autocast(x)
-    return Norm(statistics, groups, Activation.of(activation), fp32_output=widens, eps=eps, momentum=momentum)
+    function = Activation.of(activation)
+    masked = t.residual is not None and wants_mask(x, function, t)
+    return Norm(statistics, groups, function, fp32_output=widens, masked=masked, eps=eps, momentum=momentum)
+
+
+def wants_mask(like: Tensor, activation: Activation, operands: Optionals) -> bool:
+    """Whether a norm with a residual should save a mask. Its bits run along the channels, so those must come last."""
+    is_last = like.dim() > 2 and like.stride(1) == 1 and not torch.jit.is_tracing()
+    return is_last and may_mask(activation, like.shape[1]) and is_differentiated(operands)
 
 
 def _check_dtypes(x: Tensor, *parameters: Tensor | None) -> None:

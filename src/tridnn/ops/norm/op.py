@@ -147,7 +147,7 @@ def _save(t: Inputs, norm: Norm, outputs: Tensors) -> Optionals:
     """Only an activation's slope needs the residual, and then only if no mask holds it."""
     residual = None if norm.masked or norm.activation == IDENTITY else t.residual
     statistics = (None, None, *outputs[1:3]) if norm.statistics in _MEASURED else (*t[4:], None, None)
-    return *t[:3], residual, *statistics, outputs[-1] if norm.masked else None
+    return *t[:3], residual, *statistics, outputs[3 if norm.statistics in _MEASURED else 1] if norm.masked else None
 
 
 def _backward(saved: Sequence[Any], norm: Norm, grads: Tensors, needs_grad: Sequence[bool]) -> Optionals:

@@ -149,7 +149,7 @@ class Front final : public c10::OperatorKernel {
       if (const auto found = cache.replays.find(key.bytes()); found != cache.replays.end()) replay = found->second;
     }
     if (replay && !replay->program) return pytorch_.callBoxed(op, keys, stack);
-    if (replay && run(replay, op.schema(), arguments, tensors, stack)) return;
+    if (replay && run(replay, arguments, tensors, stack)) return;
     tensors.clear();
     const auto restore = c10::make_scope_exit([outer = pending] { pending = outer; });
     pending = is_known ? &miss : nullptr;
@@ -157,8 +157,8 @@ class Front final : public c10::OperatorKernel {
   }
 
  private:
-  static bool run(const std::shared_ptr<Replay>& replay, const c10::FunctionSchema& schema,
-                  c10::ArrayRef<c10::IValue> arguments, const Tensors& given, c10::Stack* stack) {
+  static bool run(const std::shared_ptr<Replay>& replay, c10::ArrayRef<c10::IValue> arguments, const Tensors& given,
+                  c10::Stack* stack) {
     const Program& program = *replay->program;
     Tensors sources;
     for (const int place : replay->tensors) sources.push_back(place < 0 ? at::Tensor() : given[place]);
@@ -168,18 +168,12 @@ class Front final : public c10::OperatorKernel {
     const c10::DeviceGuard on_device(program.device);
     if (!program.run(sources, scalars, nullptr)) return false;
 
-    Tensors results;
+    torch::jit::drop(*stack, arguments.size());
     for (const auto& result : replay->results) {
       const int* output = std::get_if<int>(&result);
-      results.push_back(!output       ? program.allocate(std::get<Layout>(result))
-                        : *output < 0 ? at::Tensor()
-                                      : sources[replay->tensors.size() + *output]);
-    }
-    torch::jit::drop(*stack, arguments.size());
-    if (schema.returns().front().type()->kind() == c10::TypeKind::ListType) {
-      stack->emplace_back(c10::List<at::Tensor>(at::TensorList(results)));
-    } else {
-      for (at::Tensor& result : results) stack->emplace_back(std::move(result));
+      stack->emplace_back(!output       ? program.allocate(std::get<Layout>(result))
+                          : *output < 0 ? at::Tensor()
+                                        : sources[replay->tensors.size() + *output]);
     }
     const std::lock_guard lock(cache.mutex);
     if (replay->uncounted_calls++ == 0) cache.uncounted.push_back(replay);

@@ -237,7 +237,7 @@ def _launch(
     gemm, block_k, boxes, tiles = prepared.gemm, prepared.block_k, prepared.boxes(config), prepared.tiles(config)
     filters, channels = gemm.weights.shape[0], gemm.source.shape[2]
     source_steps = boxes.steps((1, *(1 if gemm.is_dgrad else axis.stride for axis in gemm.axes)))
-    loaded_filters = power_of_two(filters, 16, config.block_m)
+    loaded_filters = power_of_two(filters, 32, config.block_m)
     if prepared.weights_transposed:
         weights_map = filter_map(gemm.weights.permute(2, 1, 0, *SPACE), block_k, loaded_filters)
     else:
