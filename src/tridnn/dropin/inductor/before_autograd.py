@@ -133,7 +133,7 @@ def _is_like(one: Tensor, other: Tensor) -> bool:
 
 
 def _may_run_at(chain: Chain[fx.Node], later: fx.Node) -> bool:
-    """Whether each node in between gives a tensor or a size, and so switches no mode, and gets none of the chain's memory."""
+    """Whether no node in between gets any of the chain's memory. One that gives nothing may switch a mode."""
     operands = [_value(each) for node in chain.nodes for each in node.all_input_nodes]
     node = chain.nodes[-1].next
     while node is not later:
