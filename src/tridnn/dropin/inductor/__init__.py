@@ -1,7 +1,8 @@
-"""Fusion under `torch.compile`. Two passes go with each compilation by Inductor, and leave its config as it is.
+"""Fusion under `torch.compile`. Our passes go with each compilation by Inductor, and leave its config as it is.
 
 before_autograd.py makes each norm, with its residual and activation, one operator that Inductor will not decompose.
-after_autograd.py joins those with convolutions, in the forward and the backward graph, and emits calls.py's operator.
+joint.py trims what the backward pass will need.
+after_autograd.py joins the norms with convolutions, forward and backward, and emits the operators of calls.py.
 """
 
 from __future__ import annotations

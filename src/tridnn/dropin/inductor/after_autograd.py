@@ -9,27 +9,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from tridnn.bindings.torch_ops import mutated
 from tridnn.core.epilogue import IDENTITY, Activation
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.dropin.inductor import compat
-from tridnn.dropin.inductor.emitting import Call, emit, fake, new_node
-from tridnn.dropin.inductor.values import is_ours, layout_of
+from tridnn.dropin.inductor.emitting import emit
+from tridnn.dropin.inductor.lifting import Call, as_call
+from tridnn.dropin.inductor.values import fake, is_ours, layout_of, new_node
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.ops.conv import op as conv_op
-from tridnn.ops.conv.functional import attrs_of
 from tridnn.ops.conv_norm import op as conv_norm_op
 from tridnn.ops.conv_norm.op import ConvNorm
 from tridnn.ops.norm import op as norm_op
 from tridnn.runtime import stats
 
 aten = torch.ops.aten
-_OURS = {op.torch_op.overload: op for op in (conv_op.FPROP, conv_op.BACKWARD, norm_op.FORWARD, norm_op.BACKWARD)}
-_GRADIENTS = ("dx", "dw", "db")
 
 
 def rewrite(graph: fx.Graph) -> None:
-    calls = {node: call for node in list(graph.nodes) if (call := _as_call(node))}
+    calls = {node: call for node in list(graph.nodes) if (call := as_call(node))}
     flow = _Dataflow(graph, calls)
     chains = [chain for chain in match(list(graph.nodes), flow) if chain.nodes[0] in calls]
     for chain in chains:
@@ -39,53 +36,6 @@ def rewrite(graph: fx.Graph) -> None:
             stats.fusions[flow.pattern([*chain.nodes, chain.refused[0]]), chain.refused[1]] += 1
     if chains:
         emit(graph, [call for chain in chains for call in _lowered(chain, flow)])
-
-
-def _as_call(node: fx.Node) -> Call | None:
-    """A convolution or a norm, if our kernels take it."""
-    arguments: Any = node.args
-    if node.target in _OURS:
-        op: Any = _OURS[node.target]
-        tensors, attrs = op.torch_op.unpack(arguments)
-    elif node.target is aten.convolution.default and not _has_nodes(arguments[3:]):
-        op, tensors, attrs = conv_op.FPROP, conv_op.Inputs(*arguments[:2], None, arguments[2]), attrs_of(*arguments[3:])
-    elif node.target is aten.convolution_backward.default and not _has_nodes(arguments[4:]):
-        op, tensors, attrs = conv_op.BACKWARD, conv_op.BackwardInputs(*arguments[:3]), attrs_of(*arguments[4:-1])
-    else:
-        return None
-    values = op.tensors(*map(fake, tensors))
-    if _has_nodes(attrs) or not all(
-        is_ours(each) for name, each in values._asdict().items() if _holds_numbers(name, each)
-    ):
-        return None
-    if node.target is aten.convolution.default:
-        outputs = {"y": node}
-    elif node.target is aten.convolution_backward.default:
-        outputs = _items(node, _GRADIENTS)
-    else:
-        outputs = _items(node, [*op.infer(values, attrs), *mutated(op, values, attrs)])
-    if op is conv_op.BACKWARD:
-        attrs = attrs._replace(wanted=tuple(int(name in outputs) for name in _GRADIENTS))
-    is_dense = all(layout_of(fake(each)) for each in outputs.values())
-    return Call(op, tensors, attrs, outputs, [node]) if outputs and is_dense else None
-
-
-def _holds_numbers(name: str, value: object) -> bool:
-    return value is not None and name != "mask"
-
-
-def _has_nodes(settings: Sequence[object]) -> bool:
-    return any(isinstance(leaf, fx.Node) for leaf in compat.tree_leaves(list(settings)))
-
-
-def _items(node: fx.Node, names: Sequence[str]) -> dict[str, fx.Node]:
-    """The one node that picks each result that is used."""
-    items: dict[str, fx.Node] = {}
-    for item in list(node.users):
-        if (first := items.setdefault(names[item.args[1]], item)) is not item:  # type: ignore[index]
-            item.replace_all_uses_with(first)
-            node.graph.erase_node(item)
-    return items
 
 
 class _Dataflow:
@@ -100,9 +50,7 @@ class _Dataflow:
         return outputs.get("y", outputs.get("dx"))
 
     def pattern(self, nodes: Sequence[fx.Node]) -> str:
-        names = (
-            self.calls[each].op.name if each in self.calls else each.target.overloadpacket.__name__ for each in nodes
-        )  # type: ignore[union-attr]
+        names = (self.calls[each].op.name if each in self.calls else str(each.target).split(".")[1] for each in nodes)
         return f"torch.compile: {' + '.join(names)}"
 
     def sources(self, node: fx.Node) -> Sequence[fx.Node]:
@@ -120,7 +68,7 @@ class _Dataflow:
 
     def roles(self, node: fx.Node, source: fx.Node) -> Sequence[Role]:
         result, call, before = self.result(source), self.calls.get(node), self.calls.get(source)
-        if before and before.op in (norm_op.FORWARD, norm_op.BACKWARD):  # which came with its epilogue
+        if before and not self.head(source):  # a norm came with its epilogue
             return []
         if call:
             between = call.tensors.x if call.op is norm_op.FORWARD else call.op is norm_op.BACKWARD and call.tensors.dy

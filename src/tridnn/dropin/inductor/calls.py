@@ -23,9 +23,13 @@ from tridnn.core.tensors import DTYPE_NAMES, DTYPES
 from tridnn.ops.conv import op as conv_op
 from tridnn.ops.conv_norm import op as conv_norm_op
 from tridnn.ops.norm import op as norm_op
+from tridnn.ops.pool import op as pool_op
 
 OPS: dict[str, Op[Any, Any]] = {
-    op.name: op for module in (conv_op, norm_op, conv_norm_op) for op in vars(module).values() if isinstance(op, Op)
+    op.name: op
+    for module in (conv_op, norm_op, conv_norm_op, pool_op)
+    for op in vars(module).values()
+    if isinstance(op, Op)
 }
 
 _library = torch.library.Library("tridnn", "FRAGMENT")
@@ -46,7 +50,7 @@ def _parsed(step: str) -> tuple[Op[Any, Any], tuple[Any, ...]]:
         outputs = zip(op.infer(tensors, attrs).items(), layouts, strict=True)
         return {key: Meta.dense(old.shape, DTYPES.get(dtype, old.dtype), last) for (key, old), (dtype, last) in outputs}
 
-    fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(Op)}
+    fields: Any = {field.name: getattr(op, field.name) for field in dataclasses.fields(Op)}
     return Op(**fields | {"infer": infer}), msgspec.convert(attrs, op.attrs)
 
 

@@ -5,60 +5,44 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from tridnn.bindings import launch
-from tridnn.bindings.op import Meta, Op
+from tridnn.bindings.op import Meta
 from tridnn.core.errors import TridnnError
 from tridnn.core.options import current_env
 from tridnn.dropin.inductor import compat
 from tridnn.dropin.inductor.calls import CALLS, step_text, unpack
-from tridnn.dropin.inductor.values import has_static_strides
+from tridnn.dropin.inductor.lifting import Call
+from tridnn.dropin.inductor.values import (
+    evaluate,
+    fake,
+    has_static_sizes,
+    has_static_strides,
+    is_channels_last,
+    new_node,
+)
 from tridnn.ops.norm import op as norm_op
+from tridnn.ops.pool import op as pool_op
 from tridnn.planner import background
 from tridnn.planner.requests import Request
 from tridnn.runtime.devices import target_of
 
 aten = torch.ops.aten
-_CONVERT = torch.ops.prims.convert_element_type.default
+_CONVERT, _STORE = torch.ops.prims.convert_element_type.default, aten.copy_.default
 _FILTERS = ("w", "conv_w", "dw")
+# A convolution prefers channels-last. These take the layout of one operand.
+_FOLLOWS: dict[object, str] = {norm_op.FORWARD: "x", norm_op.BACKWARD: "x", pool_op.BACKWARD: "dy"}
 _FEWEST_CHANNELS = 8  # thinner images are rewritten by the solvers, whatever their layout
 _READERS_OF_STRIDES = ("as_strided", "resize", "view_as_complex", "view.dtype", "set_", "sym_stride", "sym_storage")
 
 
-class Call(NamedTuple):
-    op: Op[Any, Any]
-    tensors: Any  # of nodes
-    attrs: Any
-    outputs: dict[str, fx.Node]  # the nodes that give them now, and the new values of what the Op mutates
-    replaced: Sequence[fx.Node]
-
-    def has(self, operand: str) -> bool:
-        return getattr(self.tensors, operand, None) is not None
-
-
-def fake(node: object) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
-def new_node(graph: fx.Graph, target: Any, *arguments: Any) -> Any:
-    node = graph.call_function(target, arguments)
-    _evaluate(node)
-    return node
-
-
-def _evaluate(node: fx.Node) -> None:
-    arguments, keywords = fx.map_arg((node.args, node.kwargs), fake)
-    with compat.evaluating_fakes():
-        node.meta["val"] = node.target(*arguments, **keywords)  # type: ignore[operator]
-
-
 def emit(graph: fx.Graph, calls: Sequence[Call]) -> None:
     may_transpose = _strides_are_hidden(graph)
-    emitted, successors = {}, {}
+    emitted, successors = dict[fx.Node, Call](), dict[fx.Node, fx.Node]()
     for call in map(_with_wide_filter_gradient, calls):
         node, outputs = _insert(graph, call)
         emitted[node] = call
@@ -73,10 +57,11 @@ def emit(graph: fx.Graph, calls: Sequence[Call]) -> None:
     changed: set[fx.Node] = set()
     for node in graph.nodes:
         if node in emitted:
+            _update_in_place(node)
             _lay_out(node, emitted[node], may_transpose)
         elif changed.isdisjoint(node.all_input_nodes) or not compat.can_evaluate_again(node):
             continue
-        _evaluate(node)
+        evaluate(node)
         changed.add(node)
 
 
@@ -108,50 +93,54 @@ def _with_wide_filter_gradient(call: Call) -> Call:
 
 
 def _insert(graph: fx.Graph, call: Call) -> tuple[fx.Node, dict[str, fx.Node]]:
-    """Adds the call, and gives the node of each of its outputs that is used. Its step is yet to be written."""
+    """Adds the call, and gives the node of each of its outputs that is used.
+
+    Its step is yet to be written. New running statistics are outputs too, until the graph is in its final order.
+    """
     op, tensors = call.op, call.tensors
     names = list(op.infer(op.tensors(*map(fake, tensors)), call.attrs))
+    mutable = [name for name in op.mutates(call.attrs) if call.has(name)]
+    is_read = any(name in call.outputs for name in mutable)  # not when a checkpoint recomputes the norm
+    updated = [getattr(tensors, name) for name in mutable if is_read]
     with graph.inserting_before(call.replaced[-1]):
-        mutable = [name for name in op.mutates(call.attrs) if call.has(name)]
-        is_read = any(name in call.outputs for name in mutable)  # not when a checkpoint recomputes the norm
-        updated = [_updated_in_place(getattr(tensors, name), call.outputs.get(name)) for name in mutable * is_read]
         node = graph.call_function(CALLS[len(names)], (list(tensors._replace(**dict.fromkeys(mutable))), updated, ""))
         node.meta = {key: value for key, value in call.replaced[-1].meta.items() if key in ("stack_trace", "custom")}
-        used = [name for name in names if name in call.outputs]
+        places = {name: place for place, name in (*enumerate(names), *enumerate(mutable, -len(mutable)))}
+        used = [name for name in places if name in call.outputs]
         if len(names) == 1:
             return node, dict.fromkeys(used, node)
-        return node, {name: graph.call_function(operator.getitem, (node, names.index(name))) for name in used}
+        return node, {name: graph.call_function(operator.getitem, (node, places[name])) for name in used}
 
 
-def _updated_in_place(old: fx.Node, new: fx.Node | None) -> fx.Node:
-    """The tensor for the kernel to update: the graph's input, if it only goes there and is overwritten by `new`."""
-    readers = [reader for reader in old.users if reader.op != "output"]
-    store = next(iter(new.users)) if new and len(new.users) == 1 else None
-    if (
-        store
-        and store.target is aten.copy_.default
-        and store.args == (old, new)
-        and len(readers) == 2
-        and not store.users
-    ):
-        old.graph.erase_node(store)
-        return old
-    copy = new_node(old.graph, aten.clone.default, old)
-    if new:
-        new.replace_all_uses_with(copy)
-    return copy
+def _update_in_place(node: Any) -> None:
+    """Has the kernel update the graph's own input, where that only goes there and is overwritten; or else a copy."""
+    graph, updated = node.graph, list(node.args[1])
+    items = {item.args[1]: item for item in node.users if item.target is operator.getitem}
+    for place, old in enumerate(node.args[1], -len(updated)):
+        new = items.get(place)
+        readers = [reader for reader in old.users if reader is not node and reader.op != "output"]
+        is_stored = [(each.target, each.args, len(each.users)) for each in readers] == [(_STORE, (old, new), 0)]
+        if new and is_stored and len(new.users) == 1:
+            graph.erase_node(readers[0])
+        else:
+            with graph.inserting_before(node):
+                updated[place] = new_node(graph, aten.clone.default, old)
+        if new:
+            new.replace_all_uses_with(updated[place])
+            graph.erase_node(new)
+    node.update_arg(1, updated)
 
 
 def _lay_out(node: fx.Node, call: Call, may_transpose: bool) -> None:
     """Chooses the layouts of a call's outputs, and has Inductor bring its images in the same."""
-    op, (given, updated, _) = call.op, fx.map_arg(node.args, fake)
-    tensors = op.tensors(*given)
-    is_norm = op in (norm_op.FORWARD, norm_op.BACKWARD)
-    transposes = may_transpose and (not is_norm or _is_last(tensors.x))
+    arguments: Any = fx.map_arg(node.args, fake)
+    op, (given, updated, _) = call.op, arguments
+    tensors, as_given = op.tensors(*given), (*_FILTERS, "x") if op is pool_op.BACKWARD else _FILTERS
+    transposes = may_transpose and (op not in _FOLLOWS or is_channels_last(getattr(tensors, _FOLLOWS[op])))
 
     def is_last(name: str, value: Tensor) -> bool:
         is_wide = transposes and name not in _FILTERS and value.dim() > 2 and value.shape[1] >= _FEWEST_CHANNELS
-        return is_wide or name == "mask" or _is_last(value)
+        return is_wide or name == "mask" or is_channels_last(value)
 
     outputs = []
     for name, meta in op.infer(tensors, call.attrs).items():
@@ -160,7 +149,7 @@ def _lay_out(node: fx.Node, call: Call, may_transpose: bool) -> None:
     node.update_arg(2, step := step_text(op, call.attrs, outputs))
     wanted = [
         value
-        if value is None or name in _FILTERS
+        if value is None or name in as_given
         else Meta.dense(value.shape, value.dtype, is_last(name, value)).empty(value)
         for name, value in zip(tensors._fields, given, strict=True)
     ]
@@ -168,14 +157,10 @@ def _lay_out(node: fx.Node, call: Call, may_transpose: bool) -> None:
     _compile_ahead(wanted, updated, step)
 
 
-def _is_last(value: Tensor) -> bool:
-    return value.dim() > 2 and compat.are_known_equal(value.stride()[1:2], [1])
-
-
 def _compile_ahead(*arguments: Any) -> None:
     """The workers compile our kernels while Inductor compiles its own."""
     op, tensors, attrs = unpack(*arguments)
-    if tensors[0].is_cuda and all(type(n) is int for each in tensors if each is not None for n in each.shape):
+    if tensors[0].is_cuda and all(each is None or has_static_sizes(each) for each in tensors):
         with suppress(TridnnError):  # the call itself will name the cause
             env = current_env()
             problems = launch.describe(op, tensors, attrs, env)[1]

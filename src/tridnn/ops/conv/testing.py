@@ -118,7 +118,9 @@ def vendor_call(problem: ConvProblem, inputs: Sequence[Tensor]) -> Callable[[], 
     def forward() -> Tensor:
         y = torch.ops.aten.convolution(x, w, None, *settings)
         if "mean" in operands:
-            y = functional.batch_norm(y, *map(operands.get, ("mean", "variance", "scale", "bias")))
+            y = functional.batch_norm(
+                y, operands["mean"], operands["variance"], operands.get("scale"), operands.get("bias")
+            )
         elif "scale" in operands:
             y *= operands["scale"].reshape(per_channel)
         if "bias" in operands and "mean" not in operands:

@@ -125,8 +125,9 @@ def _auxiliary(t: Inputs, norm: Norm) -> Tensors:
     found = statistics_of(t.x, norm.statistics, norm.groups, norm.eps) if norm.statistics in _MEASURED else []
     if not norm.masked:
         return found
-    running = [None, None] if found else list(t[4:])
-    z = normalize(*t[:3], running, norm.statistics, norm.groups, norm.eps, norm.momentum) + t.residual  # type: ignore[operator]
+    running: list[Tensor | None] = [None, None] if found else list(t[4:])
+    z = normalize(*t[:3], running, norm.statistics, norm.groups, norm.eps, norm.momentum)
+    z = z if t.residual is None else z + t.residual
     return [*found, pack_slopes(z, norm.activation)]
 
 

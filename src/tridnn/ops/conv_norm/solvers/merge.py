@@ -27,7 +27,7 @@ def merge_moments(
     pdl_wait(PDL)
     for start in range(0, partials.sizes[2] * partials.sizes[3], partials.BLOCK_TERMS):
         index, mask = partial_terms(partials, group, group_mask, start)
-        added = tl.load(counts + index[0] * partials.sizes[2] + index[1], mask, 0.0)
+        added = tl.load(counts + index[1], index[1] < partials.sizes[2], 0.0)  # every instance has the same boxes
         delta = tl.where(added > 0, tl.load(address(partials.sum1, index), mask, 0.0) - mean, 0.0)
         step = delta * (added / tl.maximum(count + added, 1.0))
         deviations += tl.load(address(partials.sum2, index), mask, 0.0) + delta * step * count

@@ -25,7 +25,6 @@ from tridnn.ops.norm.solvers.forward import ForwardTensors, RunningStatistics
 from tridnn.ops.norm.solvers.tiles import NormParams, Partials, Statistics
 
 _ACC_PER_WARP = 256  # elements: one vector of 8 for each thread
-_MANY_SPLITS = 1536  # as a convolution's tiles give: each step of a loop over them waits for memory
 _PROBES = (0.21, 0.47, 0.79)  # fractions of each axis of a group, clear of its edges, where padding skews the values
 
 
@@ -152,13 +151,14 @@ class NormScheduleBuilder:
     ) -> None:
         """Adds a kernel that reduces `partials` over their splits, and over groups of `group_size` channels."""
         instances, splits, channels = partials[0].shape
-        most_terms = 2048 if group_size > splits else 512
-        block_terms = next((size for size in (4, 32, 512) if splits * group_size <= size), most_terms)
-        block_groups, warps = min(2048 // block_terms, 32), 4
-        if splits > _MANY_SPLITS:
-            block_groups, block_terms, warps = 4, 2048, 16
-        sizes = (*map(self._integer, (instances, channels // group_size, splits)), self._group_size(group_size))
-        sum1, sum2 = self.unhinted(*partials)
+        block_groups, block_terms, warps = _reduction_tile(splits, group_size)
+        vector = min(block_groups, 8) if group_size == 1 else 1  # threads then lie along the channels
+        groups = hinted(channels // group_size, vector, self._int64_index)
+        sizes = (self._integer(instances), groups, self._integer(splits), self._group_size(group_size))
+        sum1, sum2 = (
+            Strided(view, (*(hinted(stride, vector, self._int64_index) for stride in view.strides[:2]), Constant(1)))
+            for view in partials
+        )
         arguments["partials"] = Partials(sum1, sum2, sizes, Constant(block_groups), Constant(block_terms))
         arguments["PDL"] = self._pdl
         self._add(kernel, cdiv(instances * channels // group_size, block_groups), arguments, warps)
@@ -186,3 +186,13 @@ class NormScheduleBuilder:
     def _add(self, kernel: JITFunction, programs: int, arguments: dict[str, object], warps: int) -> None:
         launch = Launch(kernel, (programs,), arguments, warps, pdl=self._pdl)
         self.launches += chunked(launch, self._target, self._int64_index)
+
+
+def _reduction_tile(splits: int, group_size: int) -> tuple[int, int, int]:
+    """BLOCK_GROUPS, BLOCK_TERMS and the warps. Each step of the loop waits for memory, so few are taken."""
+    terms = splits * group_size
+    if terms <= 32:
+        return 32, 4 if terms <= 4 else 32, 4
+    if group_size == 1:  # 8 channels are one sector
+        return (8, 256, 4) if terms <= 512 else (8, 1024, 16)
+    return (4, 512, 4) if terms <= 512 else (1, 2048, 4)

@@ -23,6 +23,7 @@ from tridnn.ops.norm.solvers.launches import NormScheduleBuilder
 _MAX_GROUP_SIZE = 512  # channels
 _MAX_PROGRAM_BYTES = 2**18  # of x: more would leave L2 before the second read
 _SMALL_PROGRAM_BYTES = 2**15  # Up to here, saving two launches outweighs narrow loads and idle multiprocessors.
+_MANY_WAVES = 2**23  # elements
 _NOMINAL_BATCH = 32
 
 
@@ -45,7 +46,7 @@ class SinglePass:
             return f"a group has more than {_MAX_GROUP_SIZE} channels"
         config = self.configs(problem, target)[0]
         tile_channels = _tile_channels(sizes, config)
-        program_bytes = tile_channels * sizes.samples * sizes.pixels * problem.x.dtype.itemsize
+        program_bytes = _program_bytes(problem, config)
         if program_bytes > _MAX_PROGRAM_BYTES:
             return f"a program would own {program_bytes} bytes, which do not stay in the cache"
         if program_bytes <= _SMALL_PROGRAM_BYTES:
@@ -97,6 +98,23 @@ class SinglePass:
             launch(norm_backward_single_pass, tensors=builder.backward_tensors, partials=builder.unhinted(*partials))
             builder.launch_parameter_gradients(partials)
         return builder.build(order=(self.name, config))
+
+
+def is_latency_bound(problem: NormProblem, target: Target) -> bool:
+    """Whether there are many waves of small channels-last programs, each of which waits for memory several times."""
+    sizes = NormSizes.of(problem)
+    if not sizes.channels_last or problem.x.numel < _MANY_WAVES or SinglePass().refusal(problem, target):
+        return False
+    return _program_bytes(problem, SinglePass().configs(problem, target)[0]) <= _SMALL_PROGRAM_BYTES
+
+
+def _program_bytes(problem: NormProblem, config: NormConfig) -> int:
+    """Of x, or of dy where that is wider."""
+    sizes, itemsize = (
+        NormSizes.of(problem),
+        max(problem.inputs.get(name, problem.x).dtype.itemsize for name in ("x", "dy")),
+    )
+    return _tile_channels(sizes, config) * sizes.samples * sizes.pixels * itemsize
 
 
 def _tile_channels(sizes: NormSizes, config: NormConfig) -> int:
