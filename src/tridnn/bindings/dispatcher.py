@@ -16,7 +16,7 @@ from tridnn.bindings.torch_ops import TorchOp, mutated
 from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError, TridnnError, UnsupportedError
 from tridnn.core.tensors import DTYPE_NAMES
-from tridnn.runtime.devices import device_refusal
+from tridnn.runtime.devices import device_refusal, runs_kernels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +90,11 @@ class Operator(Op[T, A]):
 
         refusal.needs_atomics = self.needs_atomics(tensors, attrs)  # inside a node, gradients seemed to be off
         return fall_back(pytorch, self.name, tensors, refusal)
+
+
+def is_ours(x: Tensor) -> bool:
+    """Whether our kernels serve the device and the dtype of `x`, and it has elements."""
+    return runs_kernels(x.device) and x.dtype in DTYPE_NAMES and x.numel() > 0
 
 
 def are_plain(tensors: Optionals) -> bool:

@@ -20,6 +20,7 @@ A = TypeVar("A", bound=tuple)
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Tensor | None]
 Specs = Mapping[str, TensorSpec]
+Sizes = tuple[int | torch.SymInt, ...]  # an attribute that may hold sizes of tensors, since a trace keeps it symbolic
 
 
 class Meta(NamedTuple):
