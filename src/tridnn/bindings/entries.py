@@ -29,11 +29,25 @@ class Route(NamedTuple):
 
 ROUTES: list[Route] = []  # what `enable` overrides
 REPLACEMENTS: dict[object, Callable[..., object]] = {}  # what a converted layer calls in place of PyTorch's function
+DECOMPOSITIONS: dict[str, Callable[..., object]] = {}  # what `enable` puts before PyTorch's of that name
 
 
 def overrides(*operators: str, keys: tuple[str, ...] = BACKEND_KEYS) -> Callable[[F], F]:
     def register(serve: F) -> F:
         ROUTES.extend(Route(name if "::" in name else f"aten::{name}", serve, keys) for name in operators)
+        return serve
+
+    return register
+
+
+def replaces_decomposition(name: str) -> Callable[[F], F]:
+    """Under `torch.use_deterministic_algorithms`, some of PyTorch's functions call a decomposition, and no operator.
+
+    Under `enable`, the decorated function gets that call first. NotImplemented passes it on.
+    """
+
+    def register(serve: F) -> F:
+        DECOMPOSITIONS[name] = serve
         return serve
 
     return register

@@ -86,6 +86,11 @@ def spin_gpu(cycles: int) -> None:
 # PyTorch's rules for the strides of a result
 
 
+def decompositions() -> Any:
+    """The module in which torch.nn.functional looks up its deterministic forms, at each call."""
+    return torch._decomp.decompositions
+
+
 def suggests_channels_last(x: Tensor) -> bool:
     return torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
 

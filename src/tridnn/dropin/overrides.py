@@ -16,7 +16,7 @@ from tridnn.bindings.fallback import fall_back, this_thread
 from tridnn.core import compat, scopes
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
-from tridnn.dropin import inductor
+from tridnn.dropin import decompositions, inductor
 from tridnn.dropin.fronts import Site
 from tridnn.runtime import native
 
@@ -62,6 +62,7 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
                 _libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
             weakref.finalize(library, _remove_fronts, _sites)  # at exit, before PyTorch removes what they call
             inductor.install()
+            decompositions.install()
             _register((route, key, _override) for route in ROUTES for key in route.keys)
         _complete()
     return state
@@ -76,6 +77,7 @@ def disable() -> None:
         while _libraries:
             compat.unregister(_libraries.popitem()[1])
         inductor.remove()
+        decompositions.remove()
         _installed = None
         scopes.set_for_process(())
 
