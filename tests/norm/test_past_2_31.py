@@ -16,6 +16,7 @@ LAYERS = {
     "group_norm": lambda of, x: of.group_norm(x, 32),
     "max_pool2d": lambda of, x: of.max_pool2d(x, 3, 2, 1),
     "adaptive_avg_pool2d": lambda of, x: of.adaptive_avg_pool2d(x, 5),
+    "interpolate": lambda of, x: of.interpolate(x, scale_factor=(1.25, 0.875), mode="bilinear"),
     "softmax": lambda of, x: of.softmax(x, 1),
 }
 

@@ -1,0 +1,1 @@
+"""Resizes images: nearest, linear and cubic interpolation, with or without antialiasing."""
