@@ -18,6 +18,8 @@ from tridnn.ops.conv.functional import (
     convolution_backward,
 )
 from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.interpolate.functional import interpolate
+from tridnn.ops.interpolate.problem import InterpolateProblem
 from tridnn.ops.norm.functional import batch_norm, group_norm, instance_norm
 from tridnn.ops.norm.problem import NormProblem
 from tridnn.ops.pointwise.functional import elu, gelu, leaky_relu, relu, relu6, sigmoid, silu, softplus, tanh
@@ -47,6 +49,7 @@ __version__ = "0.3.0"
 __all__ = [
     "ConvProblem",
     "Graph",
+    "InterpolateProblem",
     "LaunchGeometryError",
     "NormProblem",
     "PointwiseProblem",
@@ -80,6 +83,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "instance_norm",
+    "interpolate",
     "leaky_relu",
     "log_softmax",
     "max_pool1d",

@@ -176,6 +176,14 @@ def test_what_fuses_and_what_must_not(by_definition, forward):
     assert refusal in found[pattern] if refusal else found[pattern] is None, found
 
 
+def test_interpolation_stays_channels_last_and_its_gradient_is_a_gather(by_definition):
+    def upsampled(self, x):
+        return self.conv2(functional.interpolate(self.conv1(x), scale_factor=1.5, mode="bilinear"))
+
+    check(Layers(upsampled), torch.randn(2, 16, 3, 4))
+    assert [":last" in layer for layer in served() if layer.startswith("interpolate")] == [True, True]
+
+
 def test_dynamic_shapes_compile_once(by_definition):
     counters.clear()
     found = check(Block(16, 32, 2), torch.randn(2, 16, 5, 7), torch.randn(3, 16, 9, 6), dynamic=True)

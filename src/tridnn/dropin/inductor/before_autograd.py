@@ -17,6 +17,7 @@ from tridnn.dropin.inductor import compat
 from tridnn.dropin.inductor.values import has_static_strides, has_strides, is_ours, layout_of
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.ops.conv.functional import conv_bias_activation
+from tridnn.ops.interpolate.functional import interpolate
 from tridnn.ops.norm.op import FORWARD, Inputs, Norm, may_mask
 from tridnn.runtime import stats
 
@@ -38,7 +39,11 @@ def fused_convolution(*tensors: Any, **settings: Any) -> Tensor:
     return conv_bias_activation(*tensors, **settings)
 
 
-TARGETS = (fused_norm, fused_convolution)
+def resized(*arguments: Any, **keywords: Any) -> Tensor:
+    return interpolate(*arguments, **keywords)
+
+
+TARGETS = (fused_norm, fused_convolution, resized)
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -51,6 +56,19 @@ def rewrite(graph: fx.Graph) -> None:
             _count(chain.nodes, reason)
         elif rest or chain.roles[0] is Role.NORM:
             _replace(chain)
+    for node in graph.find_nodes(op="call_function", target=functional.interpolate):
+        if _is_slow_in_inductor(node):
+            node.target = resized
+
+
+def _is_slow_in_inductor(interpolation: fx.Node) -> bool:
+    """It scatters the gradient with atomics, and its trilinear forward pass takes several kernels."""
+    arguments, y = _arguments(interpolation), _value(interpolation)
+    x, mode = _value(arguments["input"]), arguments["mode"]
+    if interpolation.all_input_nodes != [arguments["input"]] or not (is_ours(x) and is_ours(y)):
+        return False
+    has_our_strides = layout_of(x) and layout_of(y) == layout_of(x) and y.dim() > 3
+    return bool(has_our_strides) and (mode == "trilinear" or (mode in ("bilinear", "bicubic") and y.requires_grad))
 
 
 def _count(nodes: Sequence[fx.Node], refusal: str = "") -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,15 +20,17 @@ from tridnn.bindings import launch
 from tridnn.bindings.entries import overrides
 from tridnn.bindings.op import Meta, Op, Optionals, Tensors
 from tridnn.core import compat
+from tridnn.core.epilogue import Activation
 from tridnn.core.tensors import DTYPE_NAMES, DTYPES
 from tridnn.ops.conv import op as conv_op
 from tridnn.ops.conv_norm import op as conv_norm_op
+from tridnn.ops.interpolate import op as interpolate_op
 from tridnn.ops.norm import op as norm_op
 from tridnn.ops.pool import op as pool_op
 
 OPS: dict[str, Op[Any, Any]] = {
     op.name: op
-    for module in (conv_op, norm_op, conv_norm_op, pool_op)
+    for module in (conv_op, norm_op, conv_norm_op, pool_op, interpolate_op)
     for op in vars(module).values()
     if isinstance(op, Op)
 }
@@ -38,7 +41,17 @@ _library = torch.library.Library("tridnn", "FRAGMENT")
 def step_text(op: Op[Any, Any], attrs: tuple[Any, ...], outputs: Sequence[tuple[torch.dtype, bool]]) -> str:
     """`outputs` gives each one's dtype, and whether it is channels-last."""
     layouts = [(DTYPE_NAMES.get(dtype), is_last) for dtype, is_last in outputs]
-    return json.dumps([op.name, msgspec.to_builtins(attrs), layouts], separators=(",", ":"))  # msgspec has no infinity
+    step = [op.name, msgspec.to_builtins(attrs, enc_hook=DTYPE_NAMES.get), layouts]
+    return json.dumps(step, separators=(",", ":"))  # msgspec's JSON has no infinity
+
+
+def _rebuilt(kind: Any, value: Any) -> Any:
+    """An attribute from its JSON."""
+    if hasattr(kind, "_fields"):
+        return kind(*map(_rebuilt, typing.get_type_hints(kind).values(), value))
+    if kind is Activation:
+        return Activation(**value)
+    return DTYPES[value] if kind is torch.dtype else tuple(value) if isinstance(value, list) else value
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,7 +64,7 @@ def _parsed(step: str) -> tuple[Op[Any, Any], tuple[Any, ...]]:
         return {key: Meta.dense(old.shape, DTYPES.get(dtype, old.dtype), last) for (key, old), (dtype, last) in outputs}
 
     fields: Any = {field.name: getattr(op, field.name) for field in dataclasses.fields(Op)}
-    return Op(**fields | {"infer": infer}), msgspec.convert(attrs, op.attrs)
+    return Op(**fields | {"infer": infer}), _rebuilt(op.attrs, attrs)
 
 
 def unpack(tensors: Optionals, updated: Tensors, step: str) -> tuple[Op[Any, Any], Any, Any]:

@@ -25,6 +25,7 @@ from tridnn.dropin.inductor.values import (
     is_channels_last,
     new_node,
 )
+from tridnn.ops.interpolate import op as interpolate_op
 from tridnn.ops.norm import op as norm_op
 from tridnn.ops.pool import op as pool_op
 from tridnn.planner import background
@@ -35,7 +36,10 @@ aten = torch.ops.aten
 _CONVERT, _STORE = torch.ops.prims.convert_element_type.default, aten.copy_.default
 _FILTERS = ("w", "conv_w", "dw")
 # A convolution prefers channels-last. These take the layout of one operand.
-_FOLLOWS: dict[object, str] = {norm_op.FORWARD: "x", norm_op.BACKWARD: "x", pool_op.BACKWARD: "dy"}
+_FOLLOWS: dict[object, str] = {
+    **dict.fromkeys((norm_op.FORWARD, norm_op.BACKWARD, pool_op.FORWARD, interpolate_op.FORWARD), "x"),
+    **dict.fromkeys((pool_op.BACKWARD, interpolate_op.BACKWARD), "dy"),
+}
 _FEWEST_CHANNELS = 8  # thinner images are rewritten by the solvers, whatever their layout
 _READERS_OF_STRIDES = ("as_strided", "resize", "view_as_complex", "view.dtype", "set_", "sym_stride", "sym_storage")
 

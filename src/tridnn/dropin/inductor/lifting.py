@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from tridnn.bindings.dispatcher import Operator
 from tridnn.bindings.op import Op
 from tridnn.bindings.torch_ops import mutated
+from tridnn.dropin.inductor.calls import OPS
 from tridnn.dropin.inductor.values import fake, is_ours, layout_of
 from tridnn.ops.conv import op as conv_op
 from tridnn.ops.conv.functional import attrs_of
-from tridnn.ops.norm import op as norm_op
 from tridnn.ops.pool import op as pool_op
 
 aten = torch.ops.aten
@@ -80,9 +81,7 @@ def _items(node: fx.Node, names: Sequence[str]) -> dict[str, fx.Node]:
     return items
 
 
-_OURS: dict[object, Any] = {
-    op.torch_op.overload: op for op in (conv_op.FPROP, conv_op.BACKWARD, norm_op.FORWARD, norm_op.BACKWARD)
-}
+_OURS: dict[object, Any] = {op.torch_op.overload: op for op in OPS.values() if isinstance(op, Operator)}
 _READERS: dict[object, Callable[..., Call]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
