@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -188,6 +188,22 @@ def test_dynamic_shapes_compile_once(by_definition):
     counters.clear()
     found = check(Block(16, 32, 2), torch.randn(2, 16, 5, 7), torch.randn(3, 16, 9, 6), dynamic=True)
     assert found["convolution + norm"] is None and counters["stats"]["unique_graphs"] == 1
+
+
+def test_distributed_data_parallel_splits_the_graph_into_buckets(by_definition, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, x = nn.Sequential(Block(128, 128), Block(128, 128)).double(), torch.randn(2, 128, 3, 3).double()
+    reference = copy.deepcopy(model)
+    with pytorch_operators():
+        reference(x).sin().sum().backward()
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        counters.clear()
+        torch.compile(nn.parallel.DistributedDataParallel(model))(x).sin().sum().backward()
+    finally:
+        distributed.destroy_process_group()
+    assert counters["aot_autograd"]["total"] > 1 and any("masked=yes" in layer for layer in served())
+    assert_close(*([each.grad for each in m.parameters()] + list(m.buffers()) for m in (model, reference)))
 
 
 class Counting(CustomGraphPass):

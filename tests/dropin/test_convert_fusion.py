@@ -119,3 +119,20 @@ def test_a_batch_norm_of_other_channels_is_not_folded(device):
     model = tridnn.convert(nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(5))).to(device).eval()
     with pytest.raises(RuntimeError, match="running_mean should contain 4 elements"):
         model(torch.ones(1, 2, 3, device=device))
+
+
+def test_a_convolution_with_its_norm_has_second_derivatives(device):
+    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.SiLU()).to(device, torch.float64)
+    x, results = torch.randn(2, 2, 4, device=device, dtype=torch.float64, requires_grad=True), []
+    for each in (tridnn.convert(copy.deepcopy(model)), model):
+        (gradient,) = torch.autograd.grad(each(x).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), [x, *each.parameters()]))
+    torch.testing.assert_close(*results)
+    assert tridnn.report().served[0].layer.startswith("conv_norm")
+
+
+def test_a_convolution_that_leaves_one_value_per_channel_gets_pytorchs_error(device):
+    model = tridnn.convert(nn.Sequential(nn.Conv1d(2, 3, 4), nn.BatchNorm1d(3))).to(device)
+    with pytest.raises(ValueError, match="Expected more than 1 value per channel"):
+        model(torch.ones(1, 2, 4, device=device))
+    assert model[1].num_batches_tracked == 1

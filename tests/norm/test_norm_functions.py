@@ -154,3 +154,13 @@ def test_driver_lines(line, expected):
 def test_find_verifies_both_solvers():
     found = tridnn.find(tridnn.NormProblem.from_tensors(torch.empty(2, 8, 5, device="meta"), "group", groups=2))
     assert {each.solver for each in found if each.refusal is None} == {"single_pass", "split_reduction"}
+
+
+def test_a_mask_lets_the_residual_go(device):
+    x, residual = torch.randn(2, 2, 3, 5, 16, device=device, dtype=torch.float64).movedim(-1, 2).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        y = tridnn.group_norm(x, 4, residual=residual, activation="relu6")
+    expected = torch.nn.functional.relu6(torch.nn.functional.group_norm(x, 4) + residual)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), [x, residual]) for each in (y, expected)))
+    assert sorted(each.nbytes for each in saved)[-2:] == [64, x.nbytes] and saved[-1].nbytes == x.numel() // 8
