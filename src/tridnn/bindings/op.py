@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,10 @@ A = TypeVar("A", bound=tuple)
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Tensor | None]
 Specs = Mapping[str, TensorSpec]
-Sizes = tuple[int | torch.SymInt, ...]  # an attribute that may hold sizes of tensors, since a trace keeps it symbolic
+if TYPE_CHECKING:
+    SymInts = tuple[int, ...]
+else:
+    SymInts = tuple[int | torch.SymInt, ...]  # an attribute that a trace keeps symbolic, so it may hold sizes
 
 
 class Meta(NamedTuple):

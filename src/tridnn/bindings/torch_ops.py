@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tridnn.bindings import autograd, launch
 from tridnn.bindings.fallback import fall_back
-from tridnn.bindings.op import A, Op, Optionals, Sizes, T, Tensors
+from tridnn.bindings.op import A, Op, Optionals, SymInts, T, Tensors
 from tridnn.core import compat
 from tridnn.core.epilogue import Activation
 from tridnn.core.errors import UnsupportedError
@@ -33,7 +33,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     int: "int",
     int | None: "int?",
     tuple[int, ...]: "int[]",
-    Sizes: "SymInt[]",
+    SymInts: "SymInt[]",
     float: "float",
     tuple[float, ...]: "float[]",
     str: "str",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tridnn.bindings.dispatcher import Operator
-from tridnn.bindings.op import Grad, Meta, Optionals, Sizes, Specs, Tensors
+from tridnn.bindings.op import Grad, Meta, Optionals, Specs, SymInts, Tensors
 from tridnn.core import compat
 from tridnn.core.options import Env
 from tridnn.ops.interpolate import eager
@@ -31,7 +31,7 @@ class Interpolation(NamedTuple):
     align_corners: bool
     antialias: bool
     scale_factors: tuple[float, ...]  # of the forward direction
-    size: Sizes  # of the result's images. That of y may be left to the scale factors
+    size: SymInts  # of the result's images. That of y may be left to the scale factors
     dtype: torch.dtype
 
     @property
