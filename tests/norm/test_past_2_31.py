@@ -17,6 +17,7 @@ LAYERS = {
     "max_pool2d": lambda of, x: of.max_pool2d(x, 3, 2, 1),
     "adaptive_avg_pool2d": lambda of, x: of.adaptive_avg_pool2d(x, 5),
     "interpolate": lambda of, x: of.interpolate(x, scale_factor=(1.25, 0.875), mode="bilinear"),
+    "pad": lambda of, x: of.pad(x, (2, -1, 1, 1), "reflect"),
     "softmax": lambda of, x: of.softmax(x, 1),
 }
 
