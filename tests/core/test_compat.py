@@ -200,3 +200,11 @@ def test_saved_tensor_hooks():
     with torch.autograd.graph.save_on_cpu():
         assert compat.has_saved_tensor_hooks()
     assert not compat.has_saved_tensor_hooks()
+
+
+def test_torch_nn_functional_calls_these_decompositions():
+    for function, name in (
+        (torch.nn.functional.interpolate, "_upsample_linear_vec"),
+        (torch.nn.functional.pad, "_replication_pad"),
+    ):
+        assert name in function.__code__.co_names and hasattr(compat.decompositions(), name)
