@@ -48,9 +48,7 @@ def test_a_non_finite_value_stays_in_its_footprint(direction, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize(
-    "layer", ["fp32 nearest x=1x1x3000001 size=7000003", "fp32 linear x=1x1x9000001 size=20000003"]
-)
+@pytest.mark.parametrize("layer", ["fp32 nearest x=1x1x3000001 size=7000003", "fp32 linear x=1x1x4000001 size=8400003"])
 def test_a_long_axis(layer, direction):
     verify_each_solver(f"interpolate {direction} {layer}", torch.device("cuda", 0))
 

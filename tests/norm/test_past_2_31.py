@@ -16,7 +16,8 @@ LAYERS = {
     "group_norm": lambda of, x: of.group_norm(x, 32),
     "max_pool2d": lambda of, x: of.max_pool2d(x, 3, 2, 1),
     "adaptive_avg_pool2d": lambda of, x: of.adaptive_avg_pool2d(x, 5),
-    "interpolate": lambda of, x: of.interpolate(x, scale_factor=(1.25, 0.875), mode="bilinear"),
+    "adaptive_max_pool2d": lambda of, x: of.adaptive_max_pool2d(x, 3),
+    "interpolate": lambda of, x: of.interpolate(x, scale_factor=(2, 0.5), mode="bilinear"),
     "pad": lambda of, x: of.pad(x, (2, -1, 1, 1), "reflect"),
     "softmax": lambda of, x: of.softmax(x, 1),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise InvalidArgumentError(f"mode {mode} takes no value")
     if not isinstance(pad, list | tuple):
         raise InvalidArgumentError(f"the padding must be 2, 4 or 6 integers, not {pad!r}")
-    amounts = [each if isinstance(each, int | torch.SymInt) else as_integer("pad", each) for each in pad]
+    amounts: list[Any] = [each if isinstance(each, int | torch.SymInt) else as_integer("pad", each) for each in pad]
     return FORWARD(Inputs(input), _attrs(mode, input, amounts))[0]
 
 

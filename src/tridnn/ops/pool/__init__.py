@@ -1,1 +1,1 @@
-"""Max, average and adaptive average pooling."""
+"""Max and average pooling, plain or adaptive."""

@@ -12,6 +12,8 @@ from tridnn.ops.pool.window import Window
 def forward(window: Window, x: Tensor) -> tuple[Tensor, ...]:
     """The output, and a maximum's indices."""
     rank, placing = len(window.size), (window.size, window.stride, window.padding)
+    if window.adaptive:
+        return getattr(functional, f"adaptive_max_pool{rank}d")(x, window.size, True)
     if window.mode == "max":
         return getattr(functional, f"max_pool{rank}d")(x, *placing, window.dilation, window.ceil_mode, True)
     if window.mode == "adaptive":
@@ -27,6 +29,8 @@ def backward(window: Window, x: Tensor, dy: Tensor, *indices: Tensor) -> Tensor:
     if len(window.size) == 1:
         return backward(_with_rows(window), *(each.unsqueeze(-2) for each in (x, dy, *indices))).squeeze(-2)
     aten, rank, placing = torch.ops.aten, len(window.size), (window.size, window.stride, window.padding)
+    if window.adaptive:
+        return getattr(aten, f"adaptive_max_pool{rank}d_backward")(dy, x, *indices)
     if window.mode == "max":
         settings = (*placing, window.dilation, window.ceil_mode, *indices)
         return getattr(aten, f"max_pool{rank}d_with_indices_backward")(dy, x, *settings)

@@ -10,11 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tridnn.bindings.dispatcher import is_ours
 from tridnn.bindings.entries import memoized, overrides, public
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_integers
+from tridnn.core.options import current_options
 from tridnn.ops.pool.op import BACKWARD, FORWARD, KEEP, BackwardInputs, Inputs, Pool
 from tridnn.ops.pool.window import Sizes
+
+# Whether `enable()` takes a direction of adaptive max pooling outside deterministic mode too.
+_ADAPTIVE_MAX_IS_QUICKER = {"forward": False, "backward": False}
 
 
 @public(functional.max_pool1d, functional.max_pool1d_with_indices)
@@ -125,6 +130,24 @@ def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) 
     return FORWARD(Inputs(input), _adaptive(3, output_size))[0]
 
 
+@public(functional.adaptive_max_pool1d, functional.adaptive_max_pool1d_with_indices, in_layers=False)
+def adaptive_max_pool1d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+    """The greatest value of each of the windows that give `output_size`, in which None keeps the input's size."""
+    return _max_pool(input, _adaptive_max(1, output_size), return_indices)
+
+
+@public(functional.adaptive_max_pool2d, functional.adaptive_max_pool2d_with_indices, in_layers=False)
+def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+    """The greatest value of each of the windows that give `output_size`, in which None keeps the input's size."""
+    return _max_pool(input, _adaptive_max(2, output_size), return_indices)
+
+
+@public(functional.adaptive_max_pool3d, functional.adaptive_max_pool3d_with_indices, in_layers=False)
+def adaptive_max_pool3d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+    """The greatest value of each of the windows that give `output_size`, in which None keeps the input's size."""
+    return _max_pool(input, _adaptive_max(3, output_size), return_indices)
+
+
 def _max_pool(x: Tensor, pool: Pool, return_indices: bool) -> Tensor | tuple[Tensor, ...]:
     # torch.jit.trace checks that it records the same graph with gradients and without.
     saves_indices = x.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()
@@ -167,6 +190,10 @@ def _adaptive(rank: int, size: int | Sequence[int | None] = ()) -> Pool:
     return Pool("adaptive", rank, as_integers("output_size", sizes))
 
 
+def _adaptive_max(rank: int, size: int | Sequence[int | None] = ()) -> Pool:
+    return _adaptive(rank, size)._replace(mode="adaptive_max", gives_indices=True)
+
+
 def _aten_forward(attrs: Callable[..., Pool], x: Tensor, *settings: Any) -> Tensor | tuple[Tensor, ...]:
     pool = attrs(*settings)
     if pool[:2] == ("average", 3) and any(map(int.__lt__, x.shape[-3:], pool.window(x.shape).size)):
@@ -180,6 +207,21 @@ def _aten_backward(attrs: Callable[..., Pool], dy: Tensor, x: Tensor, *settings:
     return BACKWARD.run(BackwardInputs(dy, indices, x), attrs(*(settings if indices is None else settings[:-1])))[0]
 
 
+def _aten_adaptive_max(rank: int, x: Tensor, size: Sequence[int]) -> object:
+    # PyTorch's forward pass repeats its bits.
+    if not (_is_routed("forward") and is_ours(x) and len(size) == rank):
+        return NotImplemented
+    return _aten_forward(partial(_adaptive_max, rank), x, size)
+
+
+def _aten_adaptive_max_backward(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> object:
+    return _aten_backward(partial(_adaptive_max, rank), dy, x, indices) if _is_routed("backward") else NotImplemented
+
+
+def _is_routed(direction: str) -> bool:
+    return _ADAPTIVE_MAX_IS_QUICKER[direction] or current_options().deterministic
+
+
 def _override(operator: str, attrs: Callable[..., Pool]) -> None:
     overrides(operator)(partial(_aten_forward, attrs))
     overrides(f"{operator}_backward")(partial(_aten_backward, attrs))
@@ -189,3 +231,5 @@ for _rank in (2, 3):  # PyTorch makes 1-D pooling 2-D
     _override(f"max_pool{_rank}d_with_indices", partial(_max, _rank))
     _override(f"avg_pool{_rank}d", partial(_average, _rank))
     _override(f"_adaptive_avg_pool{_rank}d", partial(_adaptive, _rank))
+    overrides(f"adaptive_max_pool{_rank}d")(partial(_aten_adaptive_max, _rank))
+    overrides(f"adaptive_max_pool{_rank}d_backward")(partial(_aten_adaptive_max_backward, _rank))

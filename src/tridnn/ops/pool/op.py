@@ -33,7 +33,7 @@ class BackwardInputs(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The arguments of `Window.of`."""
+    """The arguments of `Window.of`. The mode may also be "adaptive_max"."""
 
     mode: str
     rank: int
@@ -55,8 +55,10 @@ class Pool(NamedTuple):
         size = self.size or tuple(y_shape[-self.rank :])  # aten's adaptive gradient is told no size
         if KEEP in size and len(size) == self.rank < len(x_shape):
             size = tuple(own if each == KEEP else each for each, own in zip(size, x_shape[-self.rank :], strict=True))
-        if self.mode == "adaptive" and min(size, default=1) == 0:
+        if self.mode.startswith("adaptive") and min(size, default=1) == 0:
             raise UnsupportedError("the output is empty")
+        if self.mode == "adaptive_max":
+            return Window.of("max", self.rank, size, adaptive=True)
         counting = (self.ceil_mode, self.count_include_pad, self.divisor)
         return Window.of(self.mode, self.rank, size, self.stride, self.padding, self.dilation, *counting)
 
@@ -100,6 +102,8 @@ def _problems(specs: Specs, pool: Pool, env: Env) -> list[PoolProblem]:
 def _eager(t: Inputs, pool: Pool) -> Tensors:
     if KEEP in pool.size and pool.rank > 1:  # a trace must not see the input's size as a number
         sizes = [None if size == KEEP else size for size in pool.size]
+        if pool.mode == "adaptive_max":
+            return getattr(functional, f"adaptive_max_pool{pool.rank}d")(t.x, sizes, True)[: 1 + pool.gives_indices]
         return [getattr(functional, f"adaptive_avg_pool{pool.rank}d")(t.x, sizes)]
     return eager.forward(pool.window(t.x.shape), t.x)[: 1 + pool.gives_indices]
 
@@ -115,7 +119,7 @@ def _save(t: Inputs, pool: Pool, outputs: Tensors) -> Optionals:
 
 def _backward(saved: Sequence[Any], pool: Pool, grads: Tensors, needs_grad: Sequence[bool]) -> Optionals:
     x, *indices = saved
-    if pool.mode == "max" and not indices:  # the forward pass was traced, or hidden by vmap
+    if pool.mode.endswith("max") and not indices:  # the forward pass was traced, or hidden by vmap
         pool = pool._replace(gives_indices=True)
         indices = list(FORWARD(Inputs(x.detach()), pool)[1:])
     return BACKWARD(BackwardInputs(grads[0], indices[0] if indices else None, x.detach()), pool)
@@ -124,7 +128,7 @@ def _backward(saved: Sequence[Any], pool: Pool, grads: Tensors, needs_grad: Sequ
 def _needs_atomics(t: Inputs | BackwardInputs, pool: Pool) -> bool:
     """PyTorch lists the gradients of 3-D and of adaptive pooling as not deterministic."""
     has_gradient = isinstance(t, BackwardInputs) or (t.x.requires_grad and torch.is_grad_enabled())
-    return has_gradient and (pool.rank == 3 or pool.mode == "adaptive")
+    return has_gradient and (pool.rank == 3 or pool.mode.startswith("adaptive"))
 
 
 _GRAD = Grad(_save, _backward, auxiliary=slice(1, None))

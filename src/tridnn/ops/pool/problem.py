@@ -19,7 +19,7 @@ from tridnn.ops.pool.window import Sizes, Window
 
 _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("size", "stride", "padding", "dilation"), integers),
-    **dict.fromkeys(("ceil_mode", "count_include_pad", "indices"), switch),
+    **dict.fromkeys(("ceil_mode", "count_include_pad", "adaptive", "indices"), switch),
     "divisor": int,
 }
 
@@ -64,7 +64,7 @@ class PoolProblem(Problem):
 
     @staticmethod
     def from_tensors(x: Tensor, mode: str, size: Sizes, direction: str = "forward", **settings: Any) -> PoolProblem:
-        """Keywords are `stride`, `padding`, `dilation`, `ceil_mode`, `count_include_pad` and `divisor`."""
+        """Keywords are `stride`, `padding`, `dilation`, `ceil_mode`, `count_include_pad`, `divisor` and `adaptive`."""
         spec, window = TensorSpec.of(x), Window.of(mode, x.dim() - 2, size, **settings)
         return PoolProblem.of(direction, window, spec if direction == "forward" else spec.densified())
 
@@ -86,7 +86,7 @@ class PoolProblem(Problem):
 
     @property
     def flops(self) -> int:
-        return self.x.numel if self.window.mode == "adaptive" else self.y.numel * math.prod(self.window.size)
+        return self.x.numel if self.window.is_adaptive else self.y.numel * math.prod(self.window.size)
 
     @property
     def record_key(self) -> str:

@@ -14,7 +14,11 @@ from tridnn.ops.pool import eager
 from tridnn.ops.pool.problem import PoolProblem
 from tridnn.ops.pool.window import Window
 
-_SAMPLES = ("bf16 max x=2x24x9x9:last size=3 stride=2 padding=1", "fp16 adaptive x=2x5x9x9 size=1")
+_SAMPLES = (
+    "bf16 max x=2x24x9x9:last size=3 stride=2 padding=1",
+    "fp16 adaptive x=2x5x9x9 size=1",
+    "fp32 max x=2x5x9 size=1 adaptive=yes",
+)
 
 
 def samples() -> Sequence[PoolProblem]:

@@ -13,7 +13,7 @@ Sizes = int | Sequence[int]
 
 
 class Window(NamedTuple):
-    """`mode` is "max", "average" or "adaptive". For the last, `size` is that of the output."""
+    """`mode` is "max", "average" or "adaptive", which is an average. If `is_adaptive`, `size` is the output's."""
 
     mode: str
     size: tuple[int, ...]
@@ -23,6 +23,7 @@ class Window(NamedTuple):
     ceil_mode: bool = False
     count_include_pad: bool = True
     divisor: int | None = None
+    adaptive: bool = False  # of a maximum
 
     @staticmethod
     def of(
@@ -35,12 +36,13 @@ class Window(NamedTuple):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor: int | None = None,
+        adaptive: bool = False,
     ) -> Window:
         if mode not in ("max", "average", "adaptive"):
             raise InvalidArgumentError(f"the mode must be max, average or adaptive, not {mode!r}")
         if not 1 <= rank <= 3:
             raise InvalidArgumentError(f"pooling has 1 to 3 spatial dimensions, not {rank}")
-        size = _per_axis("output_size" if mode == "adaptive" else "kernel_size", size, rank, 1)
+        size = _per_axis("output_size" if adaptive or mode == "adaptive" else "kernel_size", size, rank, 1)
         has_no_stride = stride is None or (isinstance(stride, Sequence) and not stride)
         stride = size if has_no_stride else _per_axis("stride", stride, rank, 1)
         padding, dilation = _per_axis("padding", padding, rank, 0), _per_axis("dilation", dilation, rank, 1)
@@ -51,7 +53,14 @@ class Window(NamedTuple):
             raise InvalidArgumentError("divisor_override must not be zero")
         if mode != "max" and max(dilation) > 1:
             raise InvalidArgumentError("only max pooling has a dilation")
-        return Window(mode, size, stride, padding, dilation, bool(ceil_mode), bool(count_include_pad), divisor)
+        if adaptive and (mode != "max" or any(padding) or max(dilation) > 1):
+            raise InvalidArgumentError("adaptive is a setting of max pooling, with no padding and no dilation")
+        counting = (bool(ceil_mode), bool(count_include_pad), divisor)
+        return Window(mode, size, stride, padding, dilation, *counting, adaptive)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.adaptive or self.mode == "adaptive"
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -63,7 +72,7 @@ class Window(NamedTuple):
                 f"the input must have samples, channels and {len(self.size)} more dimensions, none empty: "
                 f"not {tuple(shape)}"
             )
-        if self.mode == "adaptive":
+        if self.is_adaptive:
             return (*shape[:2], *self.size)
         image = tuple(map(self._windows, shape[2:], self.extents, self.stride, self.padding))
         if min(image) < 1:

@@ -2,8 +2,9 @@
 
 from tridnn.ops.pool.solvers.backward import GatherCells, GatherWindows, GlobalAverage
 from tridnn.ops.pool.solvers.forward import WideWindows, Windows
+from tridnn.ops.pool.solvers.global_max import GlobalMax
 
 SOLVERS = {
     "forward": (WideWindows(), Windows()),
-    "backward": (GlobalAverage(), GatherCells(), GatherWindows()),
+    "backward": (GlobalAverage(), GlobalMax(), GatherCells(), GatherWindows()),
 }

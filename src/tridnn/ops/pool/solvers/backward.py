@@ -62,7 +62,7 @@ class GatherCells:
 
     def refusal(self, problem: PoolProblem, target: Target) -> str | None:
         window = simplified_window(problem)
-        if window.mode == "adaptive":
+        if window.is_adaptive:
             return "the windows are not evenly spaced"
         if max(map(math.prod, (window.size, window.stride, map(len, _cell_windows(window))))) > MAX_UNROLL:
             return "the window or its stride is too large to unroll"
@@ -102,7 +102,7 @@ class GatherWindows:
 
     def schedule(self, problem: PoolProblem, target: Target, config: PoolConfig) -> Schedule:
         window, image = simplified_window(problem), problem.x.shape[2:]
-        if window.mode == "adaptive":
+        if window.is_adaptive:
             windows_per_pixel, spacing = [*map(max_adaptive_taps, window.size, image)], image
         else:
             windows_per_pixel, spacing = [*map(cdiv, window.extents, window.stride)], window.stride

@@ -90,7 +90,7 @@ def pool_backward(
     nc, pixel, mask = tile_index(first_program, grid, params)
     first_out = ()  # type: Any
     for axis in tl.static_range(len(pixel)):
-        if params.MODE == "adaptive":
+        if params.ADAPTIVE:
             last_out = quotient((pixel[axis] + 1) * params.out_shape[axis].value - 1, spacing[axis])
         else:
             last_out = quotient(pixel[axis] + params.padding[axis], spacing[axis])

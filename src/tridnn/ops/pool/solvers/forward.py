@@ -7,7 +7,7 @@ from tridnn.core.schedule import Integer, Schedule
 from tridnn.core.target import Target
 from tridnn.kernels.merging import widest_vector
 from tridnn.ops.pool.problem import PoolProblem
-from tridnn.ops.pool.solvers.forward_kernels import pool_forward, pool_forward_wide
+from tridnn.ops.pool.solvers.forward_kernels import pool_forward, pool_forward_wide, pool_forward_wide_max
 from tridnn.ops.pool.solvers.geometry import as_global_average, max_taps, max_window_shape, uses_int64_index
 from tridnn.ops.pool.solvers.launches import (
     MAX_UNROLL,
@@ -23,14 +23,14 @@ _MIN_WIDE_TAPS_CHANNELS_LAST = 256  # There `Windows` loads vectors of channels,
 
 
 class WideWindows:
-    """Averages of large windows, each reduced by a whole program."""
+    """Averages and adaptive maxima of large windows, each reduced by a whole program."""
 
     name = "wide_windows"
     version = 1
 
     def refusal(self, problem: PoolProblem, target: Target) -> str | None:
-        if problem.window.mode == "max":
-            return "it takes averages only"
+        if problem.window.mode == "max" and not problem.window.adaptive:
+            return "it takes averages and adaptive maxima only"
         min_taps = _MIN_WIDE_TAPS_CHANNELS_LAST if problem.x.channels_last else _MIN_WIDE_TAPS
         return f"a window has fewer than {min_taps} taps" if max_taps(problem) < min_taps else None
 
@@ -38,10 +38,11 @@ class WideWindows:
         return window_tiles(problem)
 
     def schedule(self, problem: PoolProblem, target: Target, config: PoolConfig) -> Schedule:
-        acc_columns = config.block_p // (4 if problem.x.channels_last else 1)
+        is_max = problem.window.mode == "max"
+        sums = {} if is_max else {"ACC_COLUMNS": config.block_p // (4 if problem.x.channels_last else 1)}
         problem = as_global_average(problem) or problem
         launches = pool_launches(
-            pool_forward_wide,
+            pool_forward_wide_max if is_max else pool_forward_wide,
             problem,
             target,
             tile=PoolConfig(config.block_c, 1),
@@ -49,7 +50,7 @@ class WideWindows:
             vector=widest_vector(problem.x.shape[-1]),
             iterations=Integer(cdiv(max_taps(problem), config.block_p), int64_index=uses_int64_index(problem)),
             BLOCK_TAPS=config.block_p,
-            ACC_COLUMNS=acc_columns,
+            **sums,
         )
         return Schedule(launches, (self.name, config))
 

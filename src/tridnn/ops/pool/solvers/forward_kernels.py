@@ -95,6 +95,40 @@ def pool_forward_wide(
 
 
 @triton.jit
+def pool_forward_wide_max(
+    x: Strided,
+    y: Strided,
+    indices: Strided,
+    params: PoolParams,
+    grid: PoolGrid,
+    iterations: tl.tensor,
+    first_program: tl.tensor,
+    BLOCK_TAPS: tl.constexpr,
+) -> None:
+    """Max pooling with no padding, likewise. Each column keeps its own winner, and those meet at the end."""
+    nc, out, mask = tile_index(first_program, grid, params)
+    starts, stops = window_bounds(out, params)
+    acc = tl.full((grid.BLOCK_C, BLOCK_TAPS), _NEG_INF, tl.float64 if params.DOUBLE else tl.float32)
+    argmax, window = tl.broadcast_to(flat_index(starts, params), acc.shape), image_at(x, nc, starts)
+    pdl_wait(params.PDL)
+    for iteration in range(iterations):
+        tap = unravel(iteration * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)[None, :], params.size)
+        offset, pixel, inside = _locate_tap(tap, starts, stops, params)
+        value = read(window, offset, mask & inside, params.DOUBLE, _NEG_INF)
+        wins = (value > acc) | (value != value)
+        acc, argmax = tl.where(wins, value, acc), tl.where(wins, flat_index(pixel, params), argmax)
+    last_nan = tl.max(tl.where(acc != acc, argmax, -1), 1, keep_dims=True)
+    greatest = tl.max(tl.where(acc != acc, _NEG_INF, acc), 1, keep_dims=True)
+    store_tile(y, nc, out, tl.where(last_nan < 0, greatest, float("nan")), mask)
+    if indices is not None:
+        last_pixel = ()  # type: Any
+        for axis in tl.static_range(len(stops)):
+            last_pixel = last_pixel + (stops[axis] - 1,)
+        first = tl.min(tl.where(acc == greatest, argmax, flat_index(last_pixel, params)), 1, keep_dims=True)
+        store_tile(indices, nc, out, tl.where(last_nan < 0, first, last_nan), mask)
+
+
+@triton.jit
 def _locate_tap(tap: tl.tuple, starts: tl.tuple, stops: tl.tuple, params: PoolParams) -> Any:
     """A tap's offset from the window's start, its pixel, and whether that lies in both the window and the image."""
     offset, pixel, inside = (), (), starts[0] < stops[0]  # type: Any, Any, Any

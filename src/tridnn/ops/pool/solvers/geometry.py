@@ -15,17 +15,18 @@ from tridnn.ops.pool.window import Window
 
 
 def simplified_window(problem: PoolProblem) -> Window:
-    """The problem's window, as a plain average if it is adaptive and divides the image evenly."""
+    """The problem's window, as a plain one if it is adaptive and divides the image evenly."""
     window, image = problem.window, problem.x.shape[2:]
-    if window.mode != "adaptive" or any(size % count for size, count in zip(image, window.size, strict=True)):
+    if not window.is_adaptive or any(size % count for size, count in zip(image, window.size, strict=True)):
         return window
-    return Window.of("average", len(image), [size // count for size, count in zip(image, window.size, strict=True)])
+    mode = "max" if window.mode == "max" else "average"
+    return Window.of(mode, len(image), [size // count for size, count in zip(image, window.size, strict=True)])
 
 
 def max_window_shape(problem: PoolProblem) -> Sequence[int]:
     """The most taps that any window has on each axis."""
     window = simplified_window(problem)
-    return [*map(max_adaptive_taps, problem.x.shape[2:], window.size)] if window.mode == "adaptive" else window.size
+    return [*map(max_adaptive_taps, problem.x.shape[2:], window.size)] if window.is_adaptive else window.size
 
 
 def max_taps(problem: PoolProblem) -> int:
@@ -52,7 +53,7 @@ def as_global_average(problem: PoolProblem) -> PoolProblem | None:
 def uses_int64_index(problem: PoolProblem) -> bool:
     """Whether an offset, or a step in computing a window's bounds, may pass 2^31."""
     window, image = simplified_window(problem), problem.x.shape[2:]
-    if window.mode == "adaptive":
+    if window.is_adaptive:
         bounds = [(size + 1) * (count + 1) for size, count in zip(image, window.size, strict=True)]
     else:
         bounds = [sum(axis) for axis in zip(image, window.extents, window.stride, strict=True)]

@@ -14,12 +14,13 @@ from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch
 from tridnn.core.target import Target
 from tridnn.kernels.division import divisor
+from tridnn.kernels.image_tiles import WARP_AXIS
 from tridnn.kernels.indexing import hinted, strided
 from tridnn.kernels.merging import widest_vector
 from tridnn.kernels.pdl import supports_pdl
 from tridnn.ops.pool.problem import PoolProblem
 from tridnn.ops.pool.solvers.geometry import max_taps, max_window_shape, simplified_window, uses_int64_index
-from tridnn.ops.pool.solvers.tiles import WARP_AXIS, PoolGrid, PoolParams, TapLoop
+from tridnn.ops.pool.solvers.tiles import PoolGrid, PoolParams, TapLoop
 from tridnn.ops.pool.window import Window
 
 MAX_UNROLL = 27  # taps
@@ -74,7 +75,7 @@ def pool_launches(
     window, (samples, channels, *image) = simplified_window(problem), problem.x.shape
     channels_last, int64_index, pdl = problem.x.channels_last, uses_int64_index(problem), supports_pdl(target)
     channel_vector, pixel_vector = (widest_vector(channels), 1) if channels_last else (1, vector)
-    is_small = max_taps(problem) <= MAX_UNROLL and window.mode != "adaptive"
+    is_small = max_taps(problem) <= MAX_UNROLL and not window.is_adaptive
 
     def run_time(values: Sequence[int]) -> tuple[Integer, ...]:
         return tuple(hinted(value, pixel_vector, int64_index) for value in values)
@@ -93,6 +94,7 @@ def pool_launches(
         dilation=tuple(map(Constant, window.dilation)),
         divisor=_uniform_divisor(window),
         MODE=Constant(window.mode),
+        ADAPTIVE=Constant(window.is_adaptive),
         COUNT_INCLUDE_PAD=Constant(window.count_include_pad),
         DOUBLE=Constant(problem.x.dtype == torch.float64),
         PDL=Constant(pdl),

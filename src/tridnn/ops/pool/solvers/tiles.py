@@ -15,9 +15,6 @@ from tridnn.kernels.access import divide
 from tridnn.kernels.division import coordinates, quotient
 from tridnn.kernels.indexing import Strided
 
-# Where it sees no contiguous axis, Triton lays a warp along this one. Channels-first tensors need the positions there.
-WARP_AXIS = int(not triton.__version__.startswith("3.6."))
-
 
 class PoolParams(NamedTuple):
     """The layer. The fields from `in_shape` to `dilation` have an entry for each spatial axis."""
@@ -32,6 +29,7 @@ class PoolParams(NamedTuple):
     dilation: Any
     divisor: Any  # of an average, if every window has the same
     MODE: Any
+    ADAPTIVE: Any
     COUNT_INCLUDE_PAD: Any
     DOUBLE: Any
     PDL: Any
@@ -92,7 +90,7 @@ def window_bounds(out: tl.tuple, params: PoolParams) -> Any:
     """Where the window of an output starts and stops on each axis, its padding included."""
     starts, stops = (), ()  # type: Any, Any
     for axis in tl.static_range(len(out)):
-        if params.MODE == "adaptive":
+        if params.ADAPTIVE:
             start = quotient(out[axis] * params.in_shape[axis], params.out_shape[axis])
             stop = quotient((out[axis] + 1) * params.in_shape[axis] - 1, params.out_shape[axis]) + 1
         else:
