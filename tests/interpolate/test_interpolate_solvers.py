@@ -61,4 +61,4 @@ def test_the_benchmarks_plan():
 @pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.smoke), "gfx942"])
 def test_the_kernels_compile(arch):
     assert compile_each_solver("interpolate forward bf16 bilinear x=2x8x4x4:last size=8", arch)
-    assert compile_each_solver("interpolate backward fp32 bilinear x=2x3x1x1 size=12", arch)
+    assert compile_each_solver("interpolate backward fp32 bilinear x=2x1x1x1 size=9,15", arch)

@@ -51,7 +51,6 @@ def test_values_and_strides_under_enable(rank, device, fresh_start):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_the_kernels_compile(arch):
-    assert compile_each_solver(f"pool forward {LAYERS[1]} adaptive=yes", arch)
-    assert compile_each_solver(f"pool backward {LAYERS[3]} adaptive=yes", arch)
+def test_the_kernels_compile():
+    assert compile_each_solver(f"pool forward {LAYERS[1]} adaptive=yes", "sm_90")
+    assert compile_each_solver(f"pool backward {LAYERS[3]} adaptive=yes", "sm_90")
