@@ -163,12 +163,21 @@ def test_a_dtype_that_we_lack_is_left_to_pytorch(way):
 
 @pytest.mark.parametrize(
     ("option", "objection"),
-    [("strict", "strict forbids"), ("deterministic", "use_deterministic_algorithms"), ("batch_invariant", "invariant")],
+    [("strict", "strict forbids"), ("batch_invariant", "invariant")],
 )
 def test_options_that_a_fallback_cannot_keep(option, objection):
     with tridnn.enable(), tridnn.options(**{option: True}), pytest.raises(NoSolverError, match=objection):
         Model("conv")(sample("cpu"))
     assert not tridnn.report().fallbacks
+
+
+def test_deterministic_allows_a_fallback_only_where_pytorch_is_asked_too():
+    with tridnn.options(deterministic=True):
+        with pytest.raises(NoSolverError, match="use_deterministic_algorithms"):
+            tridnn.convert(Model("conv"))(sample("cpu"))
+        with tridnn.enable():
+            Model("conv")(sample("cpu"))
+    assert len(tridnn.report().fallbacks) == 1
 
 
 def test_pytorchs_own_promise_of_determinism_allows_a_fallback():

@@ -139,11 +139,10 @@ def test_cudnns_switch_is_no_leave_for_a_pooling_gradient_with_atomics():
     x = torch.randn(1, 2, 4, 4, 4, requires_grad=True)
     with tridnn.enable(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         functional.avg_pool3d(x, 2).sum().backward()  # on the CPU PyTorch's repeats, and we have promised nothing
-        with tridnn.options(deterministic=True):
-            functional.conv3d(x, x).sum().backward()
-            for library in (functional, tridnn):
-                with pytest.raises(tridnn.TridnnError, match="use_deterministic_algorithms"):
-                    library.avg_pool3d(x, 2).sum().backward()
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True), tridnn.options(deterministic=True):
+        tridnn.conv3d(x, x).sum().backward()
+        with pytest.raises(tridnn.TridnnError, match="use_deterministic_algorithms"):
+            tridnn.avg_pool3d(x, 2).sum().backward()
 
 
 @pytest.mark.gpu

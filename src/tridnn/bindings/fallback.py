@@ -74,7 +74,7 @@ def count_fallback(layer: str, reason: str, needs_atomics: bool = False, on_gpu:
     elif options.batch_invariant:
         broken = "which does not promise batch-invariant results"
     elif options.deterministic and not _pytorch_repeats_bits(needs_atomics, on_gpu):
-        broken = "which promises deterministic results only under torch.use_deterministic_algorithms(True)"
+        broken = "which promises deterministic results only under enable() or torch.use_deterministic_algorithms(True)"
     else:
         stats.count_fallback(layer, reason)
         return

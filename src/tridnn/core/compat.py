@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import traceback
@@ -45,6 +46,19 @@ def backend_switches() -> tuple[bool | str, ...]:
 
 
 set_cudnn_benchmark = _C._set_cudnn_benchmark  # the public switch may be frozen
+set_deterministic_algorithms = _C._set_deterministic_algorithms  # the public one takes seconds to import Inductor
+fills_empty_tensors = _C._get_deterministic_fill_uninitialized_memory
+set_fills_empty_tensors = _C._set_deterministic_fill_uninitialized_memory
+
+
+def inductor_is_deterministic() -> bool:
+    return getattr(sys.modules.get("torch._inductor.config"), "deterministic", False)
+
+
+def set_inductor_deterministic(is_on: bool) -> None:
+    if inductor_is_deterministic() != is_on:
+        sys.modules["torch._inductor.config"].deterministic = is_on  # type: ignore[attr-defined]
+
 
 # Tensors and devices
 
@@ -130,6 +144,17 @@ def threads_in_backward() -> set[int]:
     waiting = {thread for thread, frame in frames.items() if frame.f_code is engine}
     is_caller = any(frame.f_code is engine for frame, _ in traceback.walk_stack(own))
     return waiting | {threading.get_ident()} if is_caller else waiting
+
+
+def wrap_backward(wrapper: Callable[..., object] | None) -> None:
+    """Has `backward` and `grad` call `wrapper(engine, outputs, ...)` in place of the engine. None undoes that."""
+    engine = torch.autograd.graph._engine_run_backward
+    if wrapper:  # torch.compile skips its frame, as it skips theirs, and not the frames beneath
+        actions = eval_frame._FrameAction
+        eval_frame.set_code_exec_strategy(
+            wrapper.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        )
+    torch.autograd._engine_run_backward = functools.partial(wrapper, engine) if wrapper else engine  # type: ignore[attr-defined]
 
 
 def in_function_forward() -> bool:

@@ -15,7 +15,7 @@ from numbers import Real
 from types import CodeType
 from typing import Any, NamedTuple
 
-from tridnn.core import compat, scopes
+from tridnn.core import compat, scopes, torch_switch
 from tridnn.core.errors import OptionError
 from tridnn.core.scopes import Changes, OptionValue
 
@@ -55,7 +55,7 @@ _NEEDS_WITH = "tridnn.options(...) acts only in a `with` statement; tridnn.enabl
 
 
 def current_env() -> Env:
-    return _env(scopes.changes_in_force(), compat.backend_switches(), _nvidia_allows_tf32())
+    return _env(scopes.changes_in_force(), compat.backend_switches(), torch_switch.is_borrowed(), _nvidia_allows_tf32())
 
 
 def current_options() -> Options:
@@ -63,15 +63,22 @@ def current_options() -> Options:
 
 
 @functools.lru_cache(maxsize=256)
-def _env(changes: Changes, switches: tuple[bool | str, ...], allowed: bool) -> Env:
+def _env(changes: Changes, switches: tuple[bool | str, ...], is_borrowed: bool, allowed: bool) -> Env:
     cudnn_deterministic, torch_deterministic, cudnn_enabled, _, conv, rnn, matmul = switches
     changed: dict[str, Any] = dict(changes)
     chosen = defaults()._replace(**changed)
-    promises_bits = chosen.deterministic or chosen.batch_invariant
-    chosen = chosen._replace(deterministic=bool(promises_bits or cudnn_deterministic or torch_deterministic))
+    promises_bits = is_promise(changes)
+    asked_pytorch = cudnn_deterministic or (torch_deterministic and not is_borrowed)  # a loan may be another thread's
+    chosen = chosen._replace(deterministic=bool(promises_bits or asked_pytorch))
     # Without cuDNN, PyTorch runs these layers as matmuls.
     conv_tf32, rnn_tf32 = (allowed and (own if cudnn_enabled else matmul) == "tf32" for own in (conv, rnn))
     return Env(chosen, promises_bits, conv_tf32, rnn_tf32)
+
+
+def is_promise(changes: Changes) -> bool:
+    """Whether these changes, over the variables, ask for determinism."""
+    changed = dict(changes)
+    return any(changed.get(name, getattr(defaults(), name)) for name in scopes.PROMISES)
 
 
 def is_switched_off(variable: str) -> bool:
@@ -142,6 +149,8 @@ class _Block(ContextDecorator):
         scopes.open_block(self)
 
     def __exit__(self, *exception: object) -> None:
+        for each in exception:
+            torch_switch.explain(each)
         scopes.close_block(self)
 
     def __call__(self, function: compat.F) -> compat.F:
@@ -165,7 +174,8 @@ def options(**changes: object) -> _Block:
     A block reaches its thread, the backward passes of what ran in it, and the threads that work for it.
 
     tune: search for the quickest solver where no record names one.
-    deterministic: the same bits in every run, process and tuning state.
+    deterministic: the same bits in every run, process and tuning state. Under `enable`, PyTorch's own operators take
+        their deterministic forms or raise, but for those that are called in an inner block with False.
     batch_invariant: deterministic, and a sample's results do not depend on its batch.
     workspace_limit: the most scratch memory that one call may take, in bytes.
     solver: run this solver, on the kinds of problem that have one of that name.

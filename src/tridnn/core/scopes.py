@@ -25,7 +25,7 @@ OptionValue = bool | int | str | None
 Changes = tuple[tuple[str, OptionValue], ...]  # outermost first
 History = tuple[tuple[int, Changes], ...]  # a thread's blocks, each from a node number on
 
-_PROMISES = ("deterministic", "batch_invariant")
+PROMISES = ("deterministic", "batch_invariant")
 _TAG = "tridnn"
 _MAX_HISTORY = 1024
 
@@ -66,6 +66,11 @@ def changes_in_force() -> Changes:
     return now.process + forward + now.threads.get(thread, () if thread == main_thread_id() else now.workers)
 
 
+def changes_of(node: Node) -> Changes:
+    """The blocks that a node was recorded in, as the thread that is about to call `backward` finds them."""
+    return (_metadata(node).get(_TAG) or _recorded(threading.current_thread(), compat.node_number(node)))[1]
+
+
 def needs_tags() -> bool:
     """Whether a node that is recorded now cannot be known by its number."""
     return state.had_blocks and (threading.get_ident() != main_thread_id() or compat.current_node() is not None)
@@ -101,7 +106,7 @@ def close_block(block: Block) -> None:
 
 def _blocks_changed() -> None:
     threads = {thread: sum((block.changes() for block in own), ()) for thread, own in _blocks.items()}
-    promises = tuple((name, True) for name in _PROMISES if any(dict(own).get(name) for own in threads.values()))
+    promises = tuple((name, True) for name in PROMISES if any(dict(own).get(name) for own in threads.values()))
     number, own = compat.next_node_number(), threads.get(threading.get_ident(), ())
     history = histories.get(threading.current_thread(), ())
     history = history[:-1] if history and history[-1][0] == number else history[-_MAX_HISTORY:]

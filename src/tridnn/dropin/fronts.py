@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tridnn.bindings.entries import Route
 from tridnn.bindings.launch import Call, recorder
-from tridnn.core import compat, scopes
+from tridnn.core import compat, scopes, torch_switch
+from tridnn.core.options import current_options
 from tridnn.planner import plans
 from tridnn.runtime import native, stats
 
@@ -73,6 +74,8 @@ class Site:
         """Whether C++ has missed this call, under a key whose options are the ones that Python finds in force."""
         if not native.module or (number := native.module.pending_options(self._number)) < 0:
             return False
+        if torch_switch.is_borrowed() and not current_options().deterministic:
+            return False  # the key is the one that this call has when the user turns PyTorch's switch on
         return not compat.is_transforming() and _published.get(number) == dict(scopes.changes_in_force())
 
     def _install(self, *replay: object) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from tridnn.bindings.deferring import ours_or_stand_in
 from tridnn.bindings.entries import AUTOGRAD_KEYS, BACKEND_KEYS, ROUTES, Route
 from tridnn.bindings.fallback import fall_back, this_thread
-from tridnn.core import compat, scopes
+from tridnn.core import compat, scopes, torch_switch
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
-from tridnn.dropin import inductor
+from tridnn.dropin import determinism, inductor
 from tridnn.dropin.fronts import Site
 from tridnn.runtime import native
 
@@ -35,6 +35,8 @@ class _Enabled:
         enable(**dict(self._changes))
 
     def __exit__(self, *exception: object) -> None:
+        for each in exception:
+            torch_switch.explain(each)
         enable() if self._was_enabled else disable()
         scopes.set_for_process(self._before)
 
@@ -62,6 +64,7 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
                 _libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
             weakref.finalize(library, _remove_fronts, _sites)  # at exit, before PyTorch removes what they call
             inductor.install()
+            determinism.install()
             _register((route, key, _override) for route in ROUTES for key in route.keys)
         _complete()
     return state
@@ -76,6 +79,7 @@ def disable() -> None:
         while _libraries:
             compat.unregister(_libraries.popitem()[1])
         inductor.remove()
+        determinism.remove()
         _installed = None
         scopes.set_for_process(())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from tridnn.core import torch_switch
 from tridnn.dropin.inductor import after_autograd, before_autograd
 from tridnn.dropin.inductor.compat import CustomGraphPass, config
 from tridnn.runtime import kernel_store
@@ -41,4 +42,6 @@ def with_our_passes(backend: Any, module: fx.GraphModule) -> Any:
     ours = {f"{each.__module__}.{each.__name__}": kernel_store.package_digest() for each in before_autograd.TARGETS}
     backend = copy.copy(backend)
     backend.config = backend.config | {_HOOK: _AfterTheUsers(theirs), _CACHEABLE: cacheable | ours}
+    if torch_switch.is_borrowed():  # as torch.use_deterministic_algorithms would have set
+        backend.config |= {"deterministic": True}
     return backend
