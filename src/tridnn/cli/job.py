@@ -21,7 +21,7 @@ from typing import TypeVar
 
 import msgspec
 
-from tridnn.cli import saved_layers
+from tridnn.cli import fingerprints, saved_layers
 from tridnn.cli.exit_hook import ExitHook
 from tridnn.cli.terminal import counted, notice, say
 from tridnn.core.errors import TridnnError
@@ -72,6 +72,7 @@ class Job(msgspec.Struct):
         if _hook is None:
             os.register_at_fork(after_in_child=lambda: report(reset=True))  # the parent counts its own calls
             _hook = ExitHook(self._finish)
+            fingerprints.record_if_asked()
         _hook.finish = self._finish  # a `tridnn run` inside another starts a job of its own
 
     def _finish(self, is_terminated: bool) -> None:

@@ -23,6 +23,7 @@ import torch
 from tridnn.cli import saved_layers
 from tridnn.cli.common import start_interpreter
 from tridnn.cli.comparing import compare_layers
+from tridnn.cli.determinism import run_twice
 from tridnn.cli.job import Job
 from tridnn.cli.step_timer import StepTimer
 from tridnn.cli.terminal import notice, plain_messages
@@ -45,13 +46,22 @@ class _Program(NamedTuple):
     help="Write the layers that ran to this file, for tridnn tune and bench.",
 )
 @click.option("--deterministic", is_flag=True, help="The same bits in every run.")
+@click.option(
+    "--check-determinism", is_flag=True, help="Run the script twice, and name the first layer whose bits differ."
+)
 @click.option("--batch-invariant", is_flag=True, help="The same bits for a sample in every batch.")
 @click.option("--strict", is_flag=True, help="Raise where a call would fall back to PyTorch.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT names a module, as with python -m.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
-    compare: bool, save: Path | None, is_module: bool, script: str, arguments: Sequence[str], **switches: bool
+    compare: bool,
+    save: Path | None,
+    check_determinism: bool,
+    is_module: bool,
+    script: str,
+    arguments: Sequence[str],
+    **switches: bool,
 ) -> None:
     """Run a Python script and its child processes with tridnn enabled, and report what ran where.
 
@@ -60,6 +70,8 @@ def run(
     program = _unwrap(_Program(script, is_module, arguments))
     sys.path.insert(0, str(Path.cwd() if program.is_module else Path(program.name).resolve().parent))
     _check_exists(program)
+    if check_determinism and (compare or save):
+        raise click.UsageError("--check-determinism goes with neither --compare nor --save")
     if save:
         _check_can_save(save := save.absolute(), program)
     # The options are set as variables, so that children inherit them.
@@ -69,6 +81,9 @@ def run(
     with plain_messages():
         current_options()  # a bad variable is reported now, and not by the first layer
         _use_interpreter_without_gpu()
+
+    if check_determinism:
+        raise SystemExit(run_twice([*["-m"] * is_module, "--", script, *arguments]))
 
     timer = StepTimer() if compare else None
 
