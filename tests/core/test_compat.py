@@ -200,3 +200,37 @@ def test_saved_tensor_hooks():
     with torch.autograd.graph.save_on_cpu():
         assert compat.has_saved_tensor_hooks()
     assert not compat.has_saved_tensor_hooks()
+
+
+def test_the_switches_beneath_deterministic_algorithms():
+    compat.set_deterministic_algorithms(True, warn_only=False)
+    try:
+        assert compat.fills_empty_tensors() and torch.empty(1).isnan()
+        compat.set_fills_empty_tensors(False)
+        assert not torch.utils.deterministic.fill_uninitialized_memory
+        torch.use_deterministic_algorithms(True)
+        assert compat.inductor_is_deterministic()
+        compat.set_inductor_deterministic(False)
+        assert not torch._inductor.config.deterministic
+    finally:
+        compat.set_fills_empty_tensors(True)
+        torch.use_deterministic_algorithms(False)
+
+
+def test_backward_and_grad_pass_through_a_wrapper():
+    x, seen = torch.ones((), requires_grad=True), []
+    compat.wrap_backward(
+        lambda engine, outputs, *rest, **named: seen.extend(outputs) or engine(outputs, *rest, **named)
+    )
+    try:
+        (x * 2).backward(), torch.autograd.grad(x * 3, x)
+    finally:
+        compat.wrap_backward(None)
+    (x * 4).backward()
+    assert seen == [2, 3] and x.grad == 6
+
+
+def test_what_the_dispatcher_knows_of_an_operator():
+    assert compat.has_autocast_rule("aten::layer_norm") and not compat.has_autocast_rule("aten::relu")
+    assert compat.float_arguments("aten::native_layer_norm") == ["eps"]
+    assert compat.float_arguments("aten::_fused_rms_norm") == []

@@ -29,6 +29,7 @@ class Route(NamedTuple):
 
 ROUTES: list[Route] = []  # what `enable` overrides
 REPLACEMENTS: dict[object, Callable[..., object]] = {}  # what a converted layer calls in place of PyTorch's function
+COMPOSITES: dict[Callable[..., object], Callable[[], bool]] = {}  # the functions that `enable` replaces, and when
 
 
 def overrides(*operators: str, keys: tuple[str, ...] = BACKEND_KEYS) -> Callable[[F], F]:
@@ -92,6 +93,11 @@ def autocast(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
 def widens_under_autocast(x: Tensor) -> bool:
     """Whether autocast runs a group norm or a softmax of `x` in fp32."""
     return x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled("cuda")
+
+
+def overrides_function(original: Callable[..., object]) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
+    """For a function that has no operator: `enable` sends a call to its replacement when the decorated test passes."""
+    return lambda is_ours: COMPOSITES.setdefault(original, is_ours)
 
 
 def memoized(rename: F) -> F:

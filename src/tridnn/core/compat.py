@@ -255,6 +255,16 @@ def has_kernel(operator: str, key: str) -> bool:
     return _C._dispatch_has_computed_kernel_for_dispatch_key(operator, key)
 
 
+def has_autocast_rule(operator: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(operator, "AutocastCUDA")
+
+
+def float_arguments(operator: str) -> list[str]:
+    """Those that are always a float, and never None."""
+    name, _, overload = operator.partition(".")
+    return [argument.name for argument in _C._get_schema(name, overload).arguments if str(argument.type) == "float"]
+
+
 def key_set(key: str) -> torch.DispatchKeySet:
     return _C.DispatchKeySet(_C._dispatch_key_parse(key))
 

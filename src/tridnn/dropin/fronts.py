@@ -39,7 +39,10 @@ class Site:
         if native.module and self._front is None and self.key.endswith(NATIVE_BACKEND):
             _publish_scopes()
             names = compat.argument_names(self.route.operator)
-            self._scalars = {_SCALARS[name]: place for place, name in enumerate(names) if name in _SCALARS}
+            patched = _SCALARS.keys() & compat.float_arguments(
+                self.route.operator
+            )  # one that may be None is in the key
+            self._scalars = {_SCALARS[name]: place for place, name in enumerate(names) if name in patched}
             name, _, overload = self.route.operator.partition(".")
             mask = sum(1 << place for place in self._scalars.values())
             self._front = native.module.Registration(name, overload, self.key, self._number, mask, self.pytorch)

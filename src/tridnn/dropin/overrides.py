@@ -16,7 +16,7 @@ from tridnn.bindings.fallback import fall_back, this_thread
 from tridnn.core import compat, scopes, torch_switch
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
-from tridnn.dropin import determinism, inductor
+from tridnn.dropin import composites, determinism, inductor
 from tridnn.dropin.fronts import Site
 from tridnn.runtime import native
 
@@ -65,6 +65,7 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
             weakref.finalize(library, _remove_fronts, _sites)  # at exit, before PyTorch removes what they call
             inductor.install()
             determinism.install()
+            composites.install()
             _register((route, key, _override) for route in ROUTES for key in route.keys)
         _complete()
     return state
@@ -80,6 +81,7 @@ def disable() -> None:
             compat.unregister(_libraries.popitem()[1])
         inductor.remove()
         determinism.remove()
+        composites.remove()
         _installed = None
         scopes.set_for_process(())
 

@@ -1,0 +1,44 @@
+"""Takes over those of torch.nn.functional's functions that have no operator in the dispatcher."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from tridnn.bindings.deferring import ours_or_stand_in_above_autograd
+from tridnn.bindings.dispatcher import are_plain
+from tridnn.bindings.entries import COMPOSITES, REPLACEMENTS
+from tridnn.bindings.fallback import fall_back, this_thread
+from tridnn.core.errors import InvalidArgumentError, detached
+
+
+def install() -> None:
+    for original, is_ours in COMPOSITES.items():
+        setattr(functional, original.__name__, _routed(original, is_ours))
+
+
+def remove() -> None:
+    for original in COMPOSITES:
+        setattr(functional, original.__name__, original)
+
+
+def _routed(original: Callable[..., Any], is_ours: Callable[[], bool]) -> Callable[..., Any]:
+    """Tracers and transforms see PyTorch's function, and the operators that it is made of."""
+
+    @functools.wraps(original)
+    def routed(input: Tensor, *args: object, **kwargs: object) -> Any:
+        if type(input) is not Tensor or not are_plain([input]) or this_thread.wants_pytorch or not is_ours():
+            return original(input, *args, **kwargs)
+        ours, pytorch = (functools.partial(each, input, *args, **kwargs) for each in (REPLACEMENTS[original], original))
+        try:
+            return ours_or_stand_in_above_autograd(ours, pytorch)
+        except InvalidArgumentError as error:
+            refusal = detached(error)
+        return fall_back(pytorch, original.__name__, input, refusal)
+
+    routed.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    return routed
