@@ -134,7 +134,7 @@ def test_the_directions_of_a_driver_line(prefix, flags, directions):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("MIOpenDriver lrn -n 2", "no lrn primitive"),
+        ("MIOpenDriver gemm -n 2", "no gemm primitive"),
         ("convint8 -n 2", "no int8 type"),
         ("convbfp16fp32 -n 2", "no bfp16fp32 type"),
         ("conv -n two", "--batchsize must be an integer, not 'two'"),

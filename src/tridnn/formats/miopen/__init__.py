@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem
-from tridnn.formats.miopen import activation, conv, fused, norm, pool, rnn, softmax
+from tridnn.formats.miopen import activation, conv, fused, layer_norm, lrn, norm, pool, rnn, softmax
 from tridnn.formats.miopen.command import AFTER_HEADER, DriverCommand
 
 __all__ = ["AFTER_HEADER", "DriverCommand", "problems_in"]
@@ -21,6 +21,10 @@ def problems_in(line: str) -> Sequence[Problem]:
             return fused.read(command)
         case "bnorm":
             return norm.read(command)
+        case "layernorm" | "t5layernorm":
+            return layer_norm.read(command)
+        case "lrn":
+            return lrn.read(command)
         case "pool":
             return pool.read(command)
         case "softmax":

@@ -31,7 +31,8 @@ _PROGRAM = re.compile(r"""MIOpenDriver(?:\.exe)?["':]?\s+(?=[A-Za-z]\w*(?:\s+-|\
 # Where the program is not named, these words before a flag still make a line a command.
 _BARE = re.compile(
     rf"(?:^\s*(?:\w+=\S*\s+)+|{AFTER_HEADER})"
-    r"(?=(?:conv|CB?AInfer|rnn|rnn_seq|bnorm|pool|softmax|activ|lrn|gemm|ctc|dropout|tensorop|reduce|layernorm|groupnorm)"
+    r"(?=(?:conv|CB?AInfer|rnn|rnn_seq|bnorm|pool|softmax|activ|lrn|gemm|ctc|dropout|tensorop|reduce"
+    r"|(?:t5)?layernorm|groupnorm)"
     rf"{_SUFFIX}\s+--?[A-Za-z_!@#$%^&~])"
 )
 _LOG_HEADER = re.compile(r"Command \[|LogCmd|_logging_cmd")
