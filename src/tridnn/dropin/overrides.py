@@ -16,7 +16,7 @@ from tridnn.bindings.fallback import fall_back, this_thread
 from tridnn.core import compat, scopes, torch_switch
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
-from tridnn.dropin import composites, determinism, inductor
+from tridnn.dropin import composites, decompositions, determinism, inductor
 from tridnn.dropin.fronts import Site
 from tridnn.runtime import native
 
@@ -66,6 +66,7 @@ def enable(*refused: object, **options: bool | float | str | None) -> _Enabled:
             inductor.install()
             determinism.install()
             composites.install()
+            decompositions.install()
             _register((route, key, _override) for route in ROUTES for key in route.keys)
         _complete()
     return state
@@ -82,6 +83,7 @@ def disable() -> None:
         inductor.remove()
         determinism.remove()
         composites.remove()
+        decompositions.remove()
         _installed = None
         scopes.set_for_process(())
 
