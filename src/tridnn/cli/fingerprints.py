@@ -98,7 +98,10 @@ class _Recorder:
             if is_new or kind == "input gradient":
                 labels[key] = kind, owner
             if is_new:
-                tensor.register_hook(unserializable_hook(lambda grad, at=labels, key=key: self._write(*at[key], grad)))
+                tensor.register_hook(unserializable_hook(functools.partial(self._write_gradient, labels, key)))
+
+    def _write_gradient(self, labels: dict[object, tuple[Kind, str]], key: object, gradient: Tensor) -> None:
+        self._write(*labels[key], gradient)
 
     @compat.untraced
     def _write(self, kind: Kind, owner: str, tensors: object) -> None:

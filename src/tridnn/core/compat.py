@@ -159,7 +159,7 @@ def wrap_backward(wrapper: Callable[..., object] | None) -> None:
         eval_frame.set_code_exec_strategy(
             wrapper.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
         )
-    torch.autograd._engine_run_backward = functools.partial(wrapper, engine) if wrapper else engine  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = functools.partial(wrapper, engine) if wrapper else engine  # type: ignore[assignment]
 
 
 def in_function_forward() -> bool:
