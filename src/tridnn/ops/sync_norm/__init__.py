@@ -1,0 +1,1 @@
+"""The four steps of SyncBatchNorm, between which the ranks exchange their sums."""
