@@ -16,6 +16,7 @@ class Noisy(torch.nn.Module):
     def forward(self, x):
         return x + os.getpid()
 assert sys.argv[1:] == ["--steps", "1"] and torch.are_deterministic_algorithms_enabled()
+assert "torch._inductor.config" not in sys.modules  # which takes seconds
 torch.manual_seed(0)
 torch.nn.Sequential(torch.nn.Linear(2, 2), Noisy(), torch.nn.Tanh())(torch.ones(2))
 """

@@ -8,7 +8,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tridnn
-from support.solving import run_python
 from tridnn.core.options import current_options
 
 is_on = torch.are_deterministic_algorithms_enabled
@@ -62,15 +61,6 @@ def test_the_switch_follows_blocks_and_enable(promise):
     with tridnn.enable(**{promise: True}):
         assert is_on()
     assert not is_on()
-
-
-def test_the_variable_turns_it_on_and_imports_no_compiler():
-    program = """
-import sys, torch, tridnn
-with tridnn.enable():
-    print(torch.are_deterministic_algorithms_enabled(), "torch._inductor.config" in sys.modules)
-"""
-    assert run_python("-c", program, TRIDNN_DETERMINISTIC="1").split() == ["True", "False"]
 
 
 @pytest.mark.parametrize("is_set_before", [True, False])
