@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tridnn.bindings.entries import Route
 from tridnn.bindings.launch import Call, recorder
-from tridnn.core import compat, scopes
+from tridnn.core import compat, scopes, torch_switch
+from tridnn.core.options import current_options
 from tridnn.planner import plans
 from tridnn.runtime import native, stats
 
@@ -38,7 +39,10 @@ class Site:
         if native.module and self._front is None and self.key.endswith(NATIVE_BACKEND):
             _publish_scopes()
             names = compat.argument_names(self.route.operator)
-            self._scalars = {_SCALARS[name]: place for place, name in enumerate(names) if name in _SCALARS}
+            patched = _SCALARS.keys() & compat.float_arguments(
+                self.route.operator
+            )  # one that may be None is in the key
+            self._scalars = {_SCALARS[name]: place for place, name in enumerate(names) if name in patched}
             name, _, overload = self.route.operator.partition(".")
             mask = sum(1 << place for place in self._scalars.values())
             self._front = native.module.Registration(name, overload, self.key, self._number, mask, self.pytorch)
@@ -73,6 +77,8 @@ class Site:
         """Whether C++ has missed this call, under a key whose options are the ones that Python finds in force."""
         if not native.module or (number := native.module.pending_options(self._number)) < 0:
             return False
+        if torch_switch.is_borrowed() and not current_options().deterministic:
+            return False  # the key is the one that this call has when the user turns PyTorch's switch on
         return not compat.is_transforming() and _published.get(number) == dict(scopes.changes_in_force())
 
     def _install(self, *replay: object) -> None:

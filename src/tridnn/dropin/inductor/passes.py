@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from tridnn.core import torch_switch
 from tridnn.dropin.inductor import after_autograd, before_autograd, joint
 from tridnn.dropin.inductor.compat import CustomGraphPass, config
 from tridnn.runtime import kernel_store
@@ -46,4 +47,6 @@ def with_our_passes(backend: Any, module: fx.GraphModule) -> Any:
     passes = {name: _AfterTheUsers(theirs[name], ours) for name, ours in _PASSES.items()}
     backend = copy.copy(backend)
     backend.config = backend.config | passes | {_CACHEABLE: theirs[_CACHEABLE] | targets}
+    if torch_switch.is_borrowed():  # as torch.use_deterministic_algorithms would have set
+        backend.config |= {"deterministic": True}
     return backend
