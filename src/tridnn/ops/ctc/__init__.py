@@ -1,0 +1,1 @@
+"""The connectionist temporal classification (CTC) loss."""
