@@ -188,10 +188,10 @@ def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, t
         command,
         "",
         "x" * 2 * MAX_LINE + " " + command,
-        "./bin/MIOpenDriver ctc -n 4",
+        "./bin/MIOpenDriver dropout -n 4",
         f"# {command}",
         f"\tconv {LAYER} -F 3 ",
-        "./bin/MIOpenDriver ctc -n 4",
+        "./bin/MIOpenDriver dropout -n 4",
         "norm of the gradient: 0.3",
         "pool - closed",
         "python train.py --model conv -n 3",
@@ -201,7 +201,7 @@ def test_a_log_counts_repeats_and_goes_on_after_a_line_that_it_cannot_use(cli, t
         result = cli("explain", "--json", "--target", "sm_80", *source, stdin=stdin)
         found = [(row["problem"], row["count"]) for row in result.rows]
         assert found == [(f"conv forward fp32 {PLAIN}", 3), (f"conv backward_data fp32 {PLAIN}", 1)]
-        assert result.stderr.endswith(", line 6: tridnn has no ctc primitive (this line appears 2 times)\n")
+        assert result.stderr.endswith(", line 6: tridnn has no dropout primitive (this line appears 2 times)\n")
         assert result.stderr.count("\n") == 1
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.problem import Problem
-from tridnn.formats.miopen import activation, conv, fused, norm, pool, rnn, softmax
+from tridnn.formats.miopen import activation, conv, ctc, fused, norm, pool, rnn, softmax
 from tridnn.formats.miopen.command import AFTER_HEADER, DriverCommand
 
 __all__ = ["AFTER_HEADER", "DriverCommand", "problems_in"]
@@ -25,6 +25,8 @@ def problems_in(line: str) -> Sequence[Problem]:
             return pool.read(command)
         case "softmax":
             return softmax.read(command)
+        case "ctc":
+            return ctc.read(command)
         case "activ":
             return activation.read(command)
         case "rnn" | "rnn_seq":
