@@ -1,0 +1,65 @@
+"""The NLL loss with torch.nn.functional's signature, and aten's overrides for images and volumes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tridnn.bindings.entries import overrides, public, widens_under_autocast
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.numbers import as_integer
+from tridnn.core.options import current_options
+from tridnn.ops.nll.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Nll
+from tridnn.ops.nll.problem import REDUCTIONS
+
+ALWAYS_ROUTED = {"forward": False, "backward": False}  # whether `enable` takes the call outside deterministic mode too
+
+
+@public(functional.nll_loss)
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Minus the log-probability of each pixel's target, times the weight of that class.
+
+    A target that is neither a class nor `ignore_index` makes its loss and its gradient a NaN.
+    """
+    if size_average is not None or reduce is not None:  # PyTorch's older spelling
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+        raise InvalidArgumentError("weight requires a gradient, which nll_loss does not have")
+    if input.dim() == 1:
+        return nll_loss(input[None], target.reshape(-1), weight, None, ignore_index, None, reduction).reshape(())
+    dtype = torch.float32 if widens_under_autocast(input) else input.dtype
+    # A mean saves the total weight in the input's dtype, and float16 cannot count the pixels of one image.
+    x = input.float() if dtype != input.dtype or (dtype, reduction) == (torch.float16, "mean") else input
+    if weight is not None and (x.dtype != input.dtype or widens_under_autocast(weight)):
+        weight = weight.float()
+    target = target.long() if target.dtype == torch.uint8 else target
+    return FORWARD(Inputs(x, target, weight), Nll(reduction, as_integer("ignore_index", ignore_index)))[0].to(dtype)
+
+
+def _is_routed(direction: str) -> bool:
+    return ALWAYS_ROUTED[direction] or current_options().deterministic
+
+
+@overrides("nll_loss2d_forward")
+def _aten_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> object:
+    if not _is_routed("forward"):
+        return NotImplemented
+    return tuple(FORWARD.run(Inputs(x, target, weight), Nll(REDUCTIONS[reduction], ignore_index)))
+
+
+@overrides("nll_loss2d_backward")
+def _aten_backward(
+    dy: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> object:
+    if not _is_routed("backward"):
+        return NotImplemented
+    return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), Nll(REDUCTIONS[reduction], ignore_index))[0]
