@@ -1,0 +1,1 @@
+"""Samples images and volumes at the points of a grid."""
