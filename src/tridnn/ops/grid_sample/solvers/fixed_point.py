@@ -23,7 +23,7 @@ _INF = tl.constexpr(math.inf)
 class FixedPoint(NamedTuple):
     sums: Any  # shaped as x
     low_words: Any  # how far each second word lies from its sum
-    ranges: Any  # for each sample: the greatest biased exponent, and whether dy has a value that is not finite
+    ranges: Any  # for each sample: the greatest biased exponent, and whether a term may not be finite
     one: Any  # the integer that stands for 1, as a float
     DOUBLE: Any
 
@@ -59,9 +59,18 @@ def find_ranges(
     magnitude = tl.abs(read(dy, (sample,) + unravel(place, shape), place < count, DOUBLE))
     peak = tl.max(tl.where(magnitude < _INF, magnitude, 0.0), 0)
     exponent = peak.to(tl.int64 if DOUBLE else tl.int32, bitcast=True) >> (52 if DOUBLE else 23)
-    has_non_finite = tl.max(tl.where(magnitude < _INF, 0, 1), 0) != 0
     tl.atomic_max(ranges + 2 * sample, exponent.to(tl.int64), sem="relaxed")
-    tl.store(ranges + 2 * sample + 1, 1, has_non_finite)
+    mark_non_finite(ranges, sample, magnitude)
+
+
+@triton.jit
+def mark_non_finite(ranges: tl.tensor, sample: tl.tensor, values: tl.tensor) -> None:
+    tl.store(ranges + 2 * sample + 1, 1, tl.max(tl.where(tl.abs(values) < _INF, 0, 1)) != 0)
+
+
+@triton.jit
+def has_non_finite(ranges: tl.tensor, sample: tl.tensor) -> Any:
+    return tl.load(ranges + 2 * sample + 1) != 0
 
 
 @triton.jit

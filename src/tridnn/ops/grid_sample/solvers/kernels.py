@@ -14,8 +14,16 @@ from tridnn.kernels.access import read, write
 from tridnn.kernels.indexing import Strided
 from tridnn.kernels.pdl import pdl_wait
 from tridnn.kernels.reductions import fold_columns
-from tridnn.ops.grid_sample.solvers.fixed_point import FixedPoint, add_finite, add_non_finite, finite_part, sample_scale
-from tridnn.ops.grid_sample.solvers.taps import Geometry, find_taps, locate
+from tridnn.ops.grid_sample.solvers.fixed_point import (
+    FixedPoint,
+    add_finite,
+    add_non_finite,
+    finite_part,
+    has_non_finite,
+    mark_non_finite,
+    sample_scale,
+)
+from tridnn.ops.grid_sample.solvers.taps import Geometry, block_of_points, find_taps, locate
 
 
 @triton.jit
@@ -44,6 +52,8 @@ def grid_sample_backward(
     taps = find_taps(geometry, sample, point, is_point)
     if fixed is not None:
         inverse_scale = sample_scale(fixed, sample, True)
+        if geometry.TAPS == 4:  # Only a bicubic weight can be a NaN, and then all of its point's are.
+            mark_non_finite(fixed.ranges, sample, taps[0][2])
     accs = ()  # type: Any
     for _ in tl.static_range(RANK):
         accs = accs + (_zeros(geometry),)
@@ -60,8 +70,25 @@ def grid_sample_backward(
                 add_finite(fixed, (sample, channel) + pixel, term, is_channel & is_inside)
     for axis in tl.static_range(RANK):
         write(dgrid, (sample, RANK - 1 - axis) + point, fold_columns(accs[axis], 1), is_point)
-    if fixed is not None:
-        _scatter_non_finite(dy, geometry, fixed, sample, point, is_point, taps)
+
+
+@triton.jit
+def scatter_non_finite(
+    dy: Strided, geometry: Geometry, fixed: FixedPoint, splits: tl.tensor, first_program: tl.tensor
+) -> None:
+    """Places the NaNs and infinities of dx, in the rare sample that has any. `splits` programs share a sample."""
+    program = first_program + tl.program_id(0)
+    sample = program // splits
+    pdl_wait(geometry.PDL)
+    if has_non_finite(fixed.ranges, sample):
+        for block in range(program % splits, tl.cdiv(geometry.points, geometry.BLOCK_P), splits):
+            point, is_point = block_of_points(block, geometry)
+            taps = find_taps(geometry, sample, point, is_point)
+            for channel in range(geometry.channels):
+                grad = read(dy, (sample, channel) + point, is_point, geometry.DOUBLE)
+                for tap in tl.static_range(len(taps)):
+                    pixel, is_inside, weight, _ = taps[tap]
+                    add_non_finite(fixed, (sample, channel) + pixel, grad * weight, is_inside)
 
 
 @triton.jit
@@ -83,28 +110,6 @@ def _add_slopes(
             sums = sums + (_fma(product, slopes[axis], accs[axis]),)
         accs = sums
     return accs
-
-
-@triton.jit
-def _scatter_non_finite(
-    dy: Strided,
-    geometry: Geometry,
-    fixed: FixedPoint,
-    sample: tl.tensor,
-    point: tl.tuple,
-    is_point: tl.tensor,
-    taps: tl.tuple,
-) -> None:
-    """A second pass, for the rare program that may have a NaN or an infinity to place."""
-    is_needed = tl.load(fixed.ranges + 2 * sample + 1) != 0
-    if geometry.TAPS == 4:  # Only a bicubic weight can be a NaN, and then all of its point's are.
-        is_needed |= tl.max((taps[0][2] != taps[0][2]).to(tl.int32)) != 0
-    if is_needed:
-        for channel in range(geometry.channels):
-            grad = read(dy, (sample, channel) + point, is_point, geometry.DOUBLE)
-            for tap in tl.static_range(len(taps)):
-                pixel, is_inside, weight, _ = taps[tap]
-                add_non_finite(fixed, (sample, channel) + pixel, grad * weight, is_inside)
 
 
 @triton.jit

@@ -16,10 +16,12 @@ from tridnn.kernels.merging import merged, widest_vector
 from tridnn.kernels.pdl import supports_pdl
 from tridnn.ops.grid_sample.problem import MODES, GridSampleProblem
 from tridnn.ops.grid_sample.solvers.fixed_point import FixedPoint, clear, find_ranges, fixed_one, to_floating_point
-from tridnn.ops.grid_sample.solvers.kernels import grid_sample_backward, grid_sample_forward
+from tridnn.ops.grid_sample.solvers.kernels import grid_sample_backward, grid_sample_forward, scatter_non_finite
 from tridnn.ops.grid_sample.solvers.taps import Geometry
 
 _TILE = 2048  # of the kernels that only stream
+_NON_FINITE_BLOCK_P = 128
+_NON_FINITE_PROGRAMS = 512  # They nearly always end at once, so there are few.
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,14 @@ class Points:
         channels = problem.x.shape[1]
         if channels > 1 and problem.x.channels_last:
             block_c = 4 if channels <= 8 else 16
-            first = (512 if problem.direction == "forward" and block_c > 4 else 256) // block_c
-            tiles = [(block_c, first), (block_c, first // 2), (2 * block_c, first)]
+            first = (512 if problem.direction == "forward" and block_c > 4 else 128) // block_c
+            tiles = [(block_c, first), (block_c, 2 * first), (2 * block_c, first)]
         elif channels >= 32:
-            tiles = [(16, 32), (4, 128), (8, 32)]
+            tiles = [(16, 32), (4, 128), (4, 32)]
         else:
             tiles = [(1, 128), (1, 256)] if channels < 3 else [(4, 128), (1, 128), (2, 128)]
+        if problem.dy and problem.mode == "bicubic":  # 16 taps leave room for one element a thread
+            tiles.sort(key=math.prod)
         return [GridSampleConfig(*tile) for tile in tiles]
 
     def schedule(self, problem: GridSampleProblem, target: Target, config: GridSampleConfig) -> Schedule:
@@ -112,6 +116,7 @@ def _scattering(
         *chunked(Launch(clear, (cdiv(words.numel, _TILE),), clearing, pdl=pdl), target, int64_index),
         *chunked(_finding_ranges(problem.view("dy"), fixed, int64_index, pdl), target),
         *chunked(replace(backward, arguments={**backward.arguments, "fixed": fixed}), target),
+        *chunked(_placing_non_finite(backward, fixed, samples, points), target),
         *chunked(_rounding(sums, problem.view("dx"), fixed, int64_index, pdl), target),
     ]
 
@@ -131,6 +136,13 @@ def _finding_ranges(dy: View, fixed: FixedPoint, int64_index: bool, pdl: bool) -
         "PDL": pdl,
     }
     return Launch(find_ranges, (samples * cdiv(count, 2 * _TILE),), arguments, pdl=pdl)
+
+
+def _placing_non_finite(backward: Launch, fixed: FixedPoint, samples: int, points: int) -> Launch:
+    splits = min(cdiv(_NON_FINITE_PROGRAMS, samples), cdiv(points, _NON_FINITE_BLOCK_P))
+    geometry = backward.arguments["geometry"]._replace(BLOCK_C=Constant(1), BLOCK_P=Constant(_NON_FINITE_BLOCK_P))
+    arguments = {"dy": backward.arguments["dy"], "geometry": geometry, "fixed": fixed, "splits": splits}
+    return Launch(scatter_non_finite, (samples * splits,), arguments, pdl=backward.pdl)
 
 
 def _rounding(sums: View, dx: View, fixed: FixedPoint, int64_index: bool, pdl: bool) -> Launch:

@@ -33,8 +33,14 @@ class Geometry(NamedTuple):
 def locate(program: tl.tensor, geometry: Geometry) -> Any:
     """A program's sample, and the index and the mask of its column of BLOCK_P points."""
     blocks = tl.cdiv(geometry.points, geometry.BLOCK_P)
-    point = (program % blocks).to(geometry.points.dtype) * geometry.BLOCK_P + tl.arange(0, geometry.BLOCK_P)[:, None]
-    return program // blocks, unravel(point, geometry.grid_shape), point < geometry.points
+    point, is_point = block_of_points(program % blocks, geometry)
+    return program // blocks, point, is_point
+
+
+@triton.jit
+def block_of_points(block: tl.tensor, geometry: Geometry) -> Any:
+    flat = tl.cast(block, geometry.points.dtype) * geometry.BLOCK_P + tl.arange(0, geometry.BLOCK_P)[:, None]
+    return unravel(flat, geometry.grid_shape), flat < geometry.points
 
 
 @triton.jit
