@@ -70,6 +70,6 @@ BACKWARD: Operator[BackwardInputs, Sampler] = Operator(
     Sampler,
     _infer_backward,
     _problems,
-    lambda t, sampler: eager.gradients(*t, *sampler),
+    lambda t, sampler: eager.gradients(t.dy, t.x, t.grid, *sampler),
     needs_atomics=lambda t, sampler: sampler.gives_dx,
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -18,6 +18,7 @@ DIRECTIONS = ("forward", "backward", "backward_grid")
 # Both are in the order of aten's numbers. Each mode has its taps along one axis.
 MODES = {"bilinear": 2, "nearest": 1, "bicubic": 4}
 PADDINGS = ("zeros", "border", "reflection")
+_SETTINGS: dict[str, Callable[[str], object]] = {"padding": str, "align_corners": switch}
 
 
 def output_shape(x_shape: Sequence[int], grid_shape: Sequence[int]) -> tuple[int, ...]:
@@ -101,8 +102,7 @@ class GridSampleProblem(Problem):
     @classmethod
     def from_words(cls, words: Sequence[str]) -> GridSampleProblem:
         """Reads the likes of `forward fp32 bilinear x=8x3x64x64 grid=8x32x32x2 padding=border align_corners=yes`."""
-        readers = {"padding": str, "align_corners": switch}
-        direction, mode, tensors, settings = ProblemString.read(words, ("x", "grid", "dy"), readers)
+        direction, mode, tensors, settings = ProblemString.read(words, ("x", "grid", "dy"), _SETTINGS)
         if "grid" not in tensors:
             raise InvalidArgumentError("grid is missing, such as grid=8x56x56x2")
         x, grid = tensors["x"], tensors["grid"]

@@ -80,7 +80,7 @@ class Points:
             PDL=Constant(pdl),
         )
         programs, y_argument = (samples * cdiv(points, config.block_p),), strided(y, int64_index, 1)
-        arguments = {"x": strided(x, int64_index, vector), "geometry": geometry}
+        arguments: dict[str, object] = {"x": strided(x, int64_index, vector), "geometry": geometry}
         if is_forward:
             launch = Launch(grid_sample_forward, programs, arguments | {"y": y_argument}, config.warps, pdl=pdl)
             return Schedule(chunked(launch, target), order=None)
