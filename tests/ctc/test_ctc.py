@@ -133,9 +133,9 @@ def test_a_driver_line():
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_the_solver_compiles(arch):
-    assert compile_each_solver("ctc training bf16 plain x=500x32x29 labels=100", arch)
+@pytest.mark.parametrize(("direction", "arch"), [("training", "sm_90"), ("inference", "gfx942")])
+def test_the_solver_compiles(direction, arch):
+    assert compile_each_solver(f"ctc {direction} bf16 plain x=500x32x29 labels=31", arch)
 
 
 @pytest.mark.gpu

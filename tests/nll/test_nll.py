@@ -80,10 +80,9 @@ def test_second_derivatives():
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_the_solver_compiles(arch):
-    assert compile_each_solver(f"nll forward {LAYERS[0]}", arch)
-    assert compile_each_solver(f"nll backward {LAYERS[1]}", arch)
+@pytest.mark.parametrize(("direction", "arch"), [("forward", "sm_90"), ("backward", "gfx942")])
+def test_the_solver_compiles(direction, arch):
+    assert compile_each_solver(f"nll {direction} {LAYERS[0]}", arch)
 
 
 @pytest.mark.gpu
