@@ -18,16 +18,31 @@ from tridnn.ops.conv.functional import (
     convolution_backward,
 )
 from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.ctc.functional import ctc_loss
+from tridnn.ops.ctc.problem import CtcProblem
+from tridnn.ops.grid_sample.functional import grid_sample
+from tridnn.ops.grid_sample.problem import GridSampleProblem
 from tridnn.ops.interpolate.functional import interpolate
 from tridnn.ops.interpolate.problem import InterpolateProblem
+from tridnn.ops.layer_norm.functional import layer_norm, rms_norm
+from tridnn.ops.layer_norm.problem import LayerNormProblem
+from tridnn.ops.lrn.functional import local_response_norm
+from tridnn.ops.lrn.problem import LrnProblem
+from tridnn.ops.nll.functional import nll_loss
+from tridnn.ops.nll.problem import NllProblem
 from tridnn.ops.norm.functional import batch_norm, group_norm, instance_norm
 from tridnn.ops.norm.problem import NormProblem
+from tridnn.ops.pad.functional import pad
+from tridnn.ops.pad.problem import PadProblem
 from tridnn.ops.pointwise.functional import elu, gelu, leaky_relu, relu, relu6, sigmoid, silu, softplus, tanh
 from tridnn.ops.pointwise.problem import PointwiseProblem
 from tridnn.ops.pool.functional import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
@@ -39,6 +54,7 @@ from tridnn.ops.pool.problem import PoolProblem
 from tridnn.ops.rnn.problem import RnnProblem
 from tridnn.ops.softmax.functional import log_softmax, softmax
 from tridnn.ops.softmax.problem import SoftmaxProblem
+from tridnn.ops.sync_norm import functional as _sync_norm  # noqa: F401 - it has only overrides
 from tridnn.planner.background import wait
 from tridnn.planner.choice import explain
 from tridnn.planner.plans import find, plan
@@ -48,10 +64,16 @@ __version__ = "0.3.0"
 
 __all__ = [
     "ConvProblem",
+    "CtcProblem",
     "Graph",
+    "GridSampleProblem",
     "InterpolateProblem",
     "LaunchGeometryError",
+    "LayerNormProblem",
+    "LrnProblem",
+    "NllProblem",
     "NormProblem",
+    "PadProblem",
     "PointwiseProblem",
     "PoolProblem",
     "RedzoneAllocator",
@@ -61,6 +83,9 @@ __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -75,27 +100,34 @@ __all__ = [
     "convert",
     "convolution",
     "convolution_backward",
+    "ctc_loss",
     "disable",
     "elu",
     "enable",
     "explain",
     "find",
     "gelu",
+    "grid_sample",
     "group_norm",
     "instance_norm",
     "interpolate",
+    "layer_norm",
     "leaky_relu",
+    "local_response_norm",
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "nll_loss",
     "nn",
     "options",
+    "pad",
     "plan",
     "prepare",
     "relu",
     "relu6",
     "report",
+    "rms_norm",
     "sigmoid",
     "silu",
     "softmax",

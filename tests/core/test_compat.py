@@ -242,3 +242,7 @@ def test_what_the_dispatcher_knows_of_an_operator():
     assert compat.has_autocast_rule("aten::layer_norm") and not compat.has_autocast_rule("aten::relu")
     assert compat.float_arguments("aten::native_layer_norm") == ["eps"]
     assert compat.float_arguments("aten::_fused_rms_norm") == []
+
+
+def test_torch_compile_makes_a_backend_with_a_config_of_its_own():
+    assert compat.InductorBackend(None, {"max_autotune": True}, None).config == {"max_autotune": True}
