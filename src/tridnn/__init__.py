@@ -5,6 +5,7 @@ from tridnn.core.errors import LaunchGeometryError, TridnnError
 from tridnn.core.limits import validate_global_work_size
 from tridnn.core.options import options
 from tridnn.dropin import convert, disable, enable, prepare, report
+from tridnn.dropin.quantization import quantize
 from tridnn.graph import Graph
 from tridnn.ops.conv.functional import (
     conv1d,
@@ -16,6 +17,7 @@ from tridnn.ops.conv.functional import (
     conv_transpose3d,
     convolution,
     convolution_backward,
+    scaled_conv,
 )
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.ctc.functional import ctc_loss
@@ -124,10 +126,12 @@ __all__ = [
     "pad",
     "plan",
     "prepare",
+    "quantize",
     "relu",
     "relu6",
     "report",
     "rms_norm",
+    "scaled_conv",
     "sigmoid",
     "silu",
     "softmax",

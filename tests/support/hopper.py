@@ -16,6 +16,7 @@ from tridnn.core.schedule import TensorMap
 from tridnn.core.target import Target
 from tridnn.kernels import hopper
 from tridnn.kernels.pdl import pdl_wait
+from tridnn.kernels.precision import round_to
 from tridnn.ops.conv.solvers.sm90 import conv1x1, fprop_kernel, wgrad_kernel
 from tridnn.ops.conv_norm.solvers import kernels as conv_norm_kernels
 from tridnn.runtime import interpreter
@@ -92,11 +93,12 @@ def read_epilogue_smem(smem, like, chunk=0):
 
 
 def narrowed(values, dtype):
-    return values.to(dtype)
+    return round_to(values, dtype)
 
 
 def _tensor(values):
-    return tl.tensor(interpreter._Handle(values.numpy(), tl.float32), tl.block_type(tl.float32, list(values.shape)))
+    dtype = tl.float32 if values.is_floating_point() else tl.int32
+    return tl.tensor(interpreter._Handle(values.numpy(), dtype), tl.block_type(dtype, list(values.shape)))
 
 
 def write_epilogue_smem(epilogue_smem, values):
@@ -109,18 +111,21 @@ def store_box(descriptor, corner, epilogue_smem, strip=0):
 
 def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, epilogue, prefetch=None):
     assert shape.STAGES >= 2
+    if a_map.tensor.itemsize == 1:  # such a WGMMA is 32 deep, and transposes nothing
+        assert shape.BLOCK_K >= 32 and shape.B_TRANSPOSED and not shape.A_TRANSPOSED
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         pipeline = SimpleNamespace(a=[], b=[], full=[0])
         tile = tl.full((), tile, tl.int32)
         assert int(load(job, tile, shape, pipeline, 0)) == int(k_steps(job, tile, shape)) == len(pipeline.a)
         assert pipeline.full == [0], "a stage would wait for bytes that never come"
-        acc = torch.zeros(shape.BLOCK_M, shape.BLOCK_N)
+        is_exact = a_map.tensor.dtype == torch.int8
+        acc = torch.zeros(shape.BLOCK_M, shape.BLOCK_N, dtype=torch.int32 if is_exact else torch.float32)
         for stage in zip(pipeline.a, pipeline.b, strict=True):
             a, b = (torch.cat(boxes, 1) for boxes in stage)
             a, b = a.T if shape.A_TRANSPOSED else a, b.T if shape.B_TRANSPOSED else b
             a = torch.nn.functional.pad(a, (0, 0, 0, shape.BLOCK_M - len(a)), value=math.nan)
             for term in range(0, shape.BLOCK_K, 16):
-                acc += a[:, term : term + 16] @ b[term : term + 16]
+                acc += (a[:, term : term + 16] @ b[term : term + 16]).to(acc.dtype)
         epilogue_smem = SimpleNamespace(loads=[], arrived=0, expected=0)
         if prefetch:
             prefetch(job, tile, shape, epilogue_smem)

@@ -51,7 +51,7 @@ class Operator(Op[T, A]):
             return reason
         if not is_dynamo_compiling() and any(t is not None and compat.is_foreign(t) for t in self.flatten(tensors)):
             return "a tensor is sparse, nested, or of a subclass that handles its own operators"
-        if x.dtype not in DTYPE_NAMES:
+        if x.dtype not in self.dtypes:
             return f"the input has dtype {x.dtype}"
         if not self.takes_empty and not torch.jit.is_tracing() and x.numel() == 0:
             return "the input is empty"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tridnn.core.options import Env
 from tridnn.core.problem import Problem
-from tridnn.core.tensors import TensorSpec, dense_strides
+from tridnn.core.tensors import DTYPE_NAMES, TensorSpec, dense_strides
 
 # T is a NamedTuple of tensors, named as the problem's operands; its last field may be a tuple of them.
 # A is a NamedTuple of attributes that name no size of an input. Its floats come last, and are run-time scalars.
@@ -69,6 +69,7 @@ class Op(Generic[T, A]):
     flops: Callable[[T, A], int] | None = None  # for FlopCounterMode
     needs_atomics: Callable[[T, A], bool] = lambda tensors, attrs: False  # whether `eager` or its gradient does
     takes_empty: bool = False
+    dtypes: Container[torch.dtype] = frozenset(DTYPE_NAMES)  # that its first tensor may have
     auxiliary: Callable[[T, A], Tensors] = lambda tensors, attrs: ()  # by PyTorch: the outputs that `eager` leaves out
 
     def flatten(self, tensors: T) -> tuple[Tensor | None, ...]:

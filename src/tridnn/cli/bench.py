@@ -23,6 +23,7 @@ from tridnn.core import registry
 from tridnn.core.errors import InvalidArgumentError, TridnnError
 from tridnn.core.options import current_options, options
 from tridnn.core.problem import Problem
+from tridnn.core.tensors import EIGHT_BIT_DTYPES
 from tridnn.planner.choice import choose
 from tridnn.planner.plans import plan
 from tridnn.runtime.devices import target_of
@@ -140,7 +141,8 @@ def _summary(rows: Sequence[Row], problems: Iterable[Problem], device: torch.dev
     if device.type != "cuda":
         return
     rates = (
-        f"{measuring.peak_flops(each) / 1e12:.0f} TFLOP/s in {each}" for each in sorted({p.precision for p in problems})
+        f"{measuring.peak_flops(each) / 1e12:.0f} TFLOP/s in {each}" + " (as twice bf16)" * (each in EIGHT_BIT_DTYPES)
+        for each in sorted({p.precision for p in problems})
     )
     yield f"The floor takes this GPU's measured {', '.join(rates)} and {measuring.peak_bandwidth() / 1e12:.2f} TB/s."
     if compared := [row for row in rows if row.speedup]:

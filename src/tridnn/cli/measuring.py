@@ -14,7 +14,7 @@ from tridnn.bindings.fallback import pytorch_operators
 from tridnn.core import registry
 from tridnn.core.options import current_options
 from tridnn.core.problem import Problem
-from tridnn.core.tensors import DTYPES
+from tridnn.core.tensors import DTYPES, EIGHT_BIT_DTYPES
 from tridnn.runtime.plan import Plan
 from tridnn.tuning.timing import host_us, input_sets, replay_us
 from tridnn.tuning.verification import Verifier
@@ -78,6 +78,8 @@ def floor_us(problem: Problem) -> float:
 @functools.cache
 def peak_flops(precision: str) -> float:
     """Measures FLOP/s on a large GEMM of zeros, which draws too little power to slow the clock."""
+    if precision in EIGHT_BIT_DTYPES:  # `torch.mm` takes none of them
+        return 2 * peak_flops("bf16")
     dtype = DTYPES.get(precision, torch.float32)
     size = 8192 if dtype.itemsize == 2 else 4096
     left, right, product = (torch.zeros(size, size, dtype=dtype, device="cuda") for _ in range(3))

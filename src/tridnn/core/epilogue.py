@@ -30,7 +30,8 @@ ACTIVATIONS = {
 }
 _ALIASES = {"relu6": "relu,upper:6", "leaky_relu": "relu,slope:0.01", "swish": "silu"}
 _BINARY_OPERATIONS = ("add", "sub", "mul", "div", "min", "max", "min_op", "max_op")
-EPILOGUE_OPERANDS = ("scale", "bias", "residual", "mean", "variance")
+PER_TENSOR_SCALES = ("input_scale", "residual_scale", "output_scale")
+EPILOGUE_OPERANDS = ("scale", "bias", "residual", "mean", "variance", *PER_TENSOR_SCALES)
 EPSILON = 1e-5  # that an epilogue adds to a variance, unless the call sets another
 # The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
 GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -188,6 +189,8 @@ class Epilogue:
     """`residual` has the output's shape, and the others one entry per channel.
 
     With `mean` and `variance`, a batch norm's running statistics, the sum is standardised first.
+    A sum of 8-bit operands may also have scales of one element, and its `scale` is that of the weights:
+    `activation(sum * input_scale * scale + bias + residual * residual_scale) / output_scale`.
     """
 
     scale: TensorSpec | None = None
@@ -196,10 +199,17 @@ class Epilogue:
     activation: Activation = IDENTITY
     mean: TensorSpec | None = None
     variance: TensorSpec | None = None
+    input_scale: TensorSpec | None = None
+    residual_scale: TensorSpec | None = None
+    output_scale: TensorSpec | None = None
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.variance is None):
             raise InvalidArgumentError("mean and variance come together")
+        if self.residual_scale and not self.residual:
+            raise InvalidArgumentError("there is a residual_scale, and no residual")
+        if self.input_scale and not self.scale:
+            raise InvalidArgumentError("input_scale comes with scale, which is that of the weights")
 
     @staticmethod
     def of(specs: Mapping[str, TensorSpec], activation: Activation) -> Epilogue:

@@ -11,7 +11,7 @@ from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.integers import power_of_two
 from tridnn.core.schedule import Schedule, View
 from tridnn.core.target import Target
-from tridnn.core.tensors import DTYPE_NAMES, TensorSpec
+from tridnn.core.tensors import ALL_DTYPE_NAMES, TensorSpec
 
 P_contra = TypeVar("P_contra", bound="Problem", contravariant=True)
 C = TypeVar("C", bound=Hashable)  # a solver's config
@@ -76,8 +76,8 @@ class Problem(ABC):
 
     @property
     def precision(self) -> str:
-        """The precision of the arithmetic: "fp16", "bf16", "tf32", "fp32" or "fp64"."""
-        return "tf32" if getattr(self, "tf32", False) else DTYPE_NAMES[next(iter(self.inputs.values())).dtype]
+        """The precision of the arithmetic: "fp16", "bf16", "tf32", "fp32", "fp64", or an 8-bit type such as "int8"."""
+        return "tf32" if getattr(self, "tf32", False) else ALL_DTYPE_NAMES[next(iter(self.inputs.values())).dtype]
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+import torch
+
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.tensors import is_fp8
 
 KIB = 1024
 
@@ -40,6 +43,13 @@ class Target:
     @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.arch == "gfx942"
+
+    def dtype_refusal(self, dtype: torch.dtype) -> str | None:
+        """Only fp8 can be missing. That of gfx942 is another format, with no negative zero."""
+        has_fp8 = self.capability >= 89 or self.arch.startswith(("gfx95", "gfx12", "interpreter"))
+        if is_fp8(dtype) and not has_fp8:
+            return f"{self.arch} has no {dtype}: fp8 needs sm_89, gfx950, gfx12 or later, and int8 runs on any GPU"
+        return None
 
     def nominal(self) -> Target:
         """The one device that stands for this architecture wherever a choice decides the bits."""

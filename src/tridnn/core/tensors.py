@@ -17,13 +17,34 @@ from tridnn.core.errors import InvalidArgumentError
 ALIGNMENT = 16  # bytes: what vector loads and TMA ask of an address
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Only a scaled convolution takes these. A real value is the stored one times a scale.
+EIGHT_BIT_DTYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+EIGHT_BIT_NAMES = {dtype: name for name, dtype in EIGHT_BIT_DTYPES.items()}
+ALL_DTYPES, ALL_DTYPE_NAMES = DTYPES | EIGHT_BIT_DTYPES, DTYPE_NAMES | EIGHT_BIT_NAMES
 MAX_ELEMENTS = 2**48  # as many as a GPU has addresses
 
-_SPEC_TEXT = re.compile(r"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::(\w\w\d\d))?(:misaligned)?")
+_SPEC_TEXT = re.compile(r"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::([a-z]\w\w\d))?(:misaligned)?")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def largest_value(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def rounded_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds as kernels store: to nearest even. 8 bits saturate, and in int8 a NaN becomes zero."""
+    if dtype == torch.int8:
+        values = values.nan_to_num(0.0).round().clamp(-128, 127)
+    elif is_fp8(dtype):
+        values = values.clamp(-largest_value(dtype), largest_value(dtype))
+    return values.to(dtype)
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
@@ -136,7 +157,7 @@ class TensorSpec:
             is_last = self.strides == dense_strides(self.shape, channels_last=True)
             parts.append("last" if is_last else ",".join(map(str, self.strides)))
         if self.dtype != usual_dtype:
-            parts.append(DTYPE_NAMES[self.dtype])
+            parts.append(ALL_DTYPE_NAMES[self.dtype])
         return ":".join(parts if self.aligned else [*parts, "misaligned"])
 
     @staticmethod
@@ -144,10 +165,10 @@ class TensorSpec:
         if re.search(r"\d{20}", text):
             raise InvalidArgumentError(f"{text[:40]!r} is no tensor: a size or a stride has too many digits")
         match = _SPEC_TEXT.fullmatch(text)
-        if not match or (match[3] and match[3] not in DTYPES):
+        if not match or (match[3] and match[3] not in ALL_DTYPES):
             raise InvalidArgumentError(f"{text!r} is no tensor: expected the likes of 8x64x56x56 or 8x64x56x56:last")
         sizes, layout, dtype, misaligned = match.groups()
         shape = tuple(map(int, sizes.split("x")))
         named = layout in (None, "last")
         strides = dense_strides(shape, layout == "last") if named else tuple(map(int, layout.split(",")))
-        return TensorSpec(shape, strides, DTYPES.get(dtype, usual_dtype), not misaligned)
+        return TensorSpec(shape, strides, ALL_DTYPES.get(dtype, usual_dtype), not misaligned)

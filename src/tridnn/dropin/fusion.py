@@ -62,7 +62,7 @@ def run(forward: Callable[..., Any], block: nn.Module, x: Any) -> Any:
         stats.fusions[_untraceable(type(block).__name__, error)] += 1
         return forward(block, x)
     values = attributes.values()
-    rewritten, refusals = _rewritten(forward, type(block).__name__, tuple(attributes), *map(_kind, values))
+    rewritten, refusals = _rewritten(forward, type(block).__name__, tuple(attributes), *map(kind_of, values))
     for refusal in refusals:
         stats.fusions[refusal] += 1
     return rewritten(x, *values) if rewritten else forward(block, x)
@@ -83,7 +83,7 @@ def _attributes(forward: Callable[..., Any], block: nn.Module) -> dict[str, Any]
     return attributes
 
 
-def _kind(value: Any) -> Any:
+def kind_of(value: Any) -> Any:
     """All that the rewriting depends on: a constant's value, or a layer's role."""
     if type(value) in CONSTANTS:
         return type(value), value
@@ -94,11 +94,10 @@ def _kind(value: Any) -> Any:
     return Role.FOLDED_NORM if is_frozen else _ROLES[kind]
 
 
-class _Dataflow:
+class BlockDataflow:
     """A block's graph as the fusion rules see it. A layer without a role may write to its inputs."""
 
-    def __init__(self, graph: fx.Graph, names: Sequence[str], kinds: Sequence[Hashable]) -> None:
-        attributes = graph.find_nodes(op="placeholder")[1:]
+    def __init__(self, attributes: Sequence[fx.Node], names: Sequence[str], kinds: Sequence[Hashable]) -> None:
         self._names = dict(zip(attributes, names, strict=True))
         self._kinds = dict(zip(attributes, kinds, strict=True))
 
@@ -189,7 +188,7 @@ def _rewritten(
         graph = trace(forward, names, constants)
     except UntraceableError as error:
         return None, [_untraceable(block, error)]
-    flow = _Dataflow(graph, names, kinds)
+    flow = BlockDataflow(graph.find_nodes(op="placeholder")[1:], names, kinds)
     chains = match(list(graph.nodes), flow)
     refusals = [
         (f"{block}: {' + '.join(map(flow.name, [*chain.nodes, chain.refused[0]]))}", chain.refused[1])
@@ -202,7 +201,7 @@ def _rewritten(
     return fx.GraphModule({}, graph).forward if fused else None, refusals
 
 
-def _replace(chain: Chain[fx.Node], flow: _Dataflow, block: str) -> None:
+def _replace(chain: Chain[fx.Node], flow: BlockDataflow, block: str) -> None:
     """Puts one call in the place of the chain's last node."""
     links, operands, last = [], list[Any](), chain.nodes[-1]
     for source, node in zip([None, *chain.nodes], chain.nodes, strict=False):

@@ -36,7 +36,7 @@ class UntraceableError(Exception):
     """Its text completes "because its forward ..."."""
 
 
-class _Proxy(fx.Proxy):
+class InPlaceProxy(fx.Proxy):
     """FX's own takes `a += b` for `a = a + b`."""
 
     def _in_place(self, other: object, function: Callable[..., object]) -> fx.Proxy:
@@ -44,12 +44,16 @@ class _Proxy(fx.Proxy):
 
 
 for _name in _OPERATORS:
-    setattr(_Proxy, f"__i{_name}__", functools.partialmethod(_Proxy._in_place, function=getattr(operator, f"i{_name}")))
+    setattr(
+        InPlaceProxy,
+        f"__i{_name}__",
+        functools.partialmethod(InPlaceProxy._in_place, function=getattr(operator, f"i{_name}")),
+    )
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
+        return InPlaceProxy(node, self)
 
 
 @functools.cache

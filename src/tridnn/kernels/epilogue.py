@@ -6,15 +6,17 @@ Gluon kernels call it too, so nothing here makes a tensor that would need a layo
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tridnn.core.epilogue import EPILOGUE_OPERANDS, EPSILON, Activation
+from tridnn.core.epilogue import EPSILON, PER_TENSOR_SCALES, Activation
 from tridnn.core.schedule import Scalar, View
 from tridnn.kernels.activations import DeviceActivation, activate, device_activation
 from tridnn.kernels.indexing import address, strided
+from tridnn.kernels.precision import widen
 
 
 class DeviceEpilogue(NamedTuple):
@@ -23,14 +25,19 @@ class DeviceEpilogue(NamedTuple):
     residual: Any
     activation: DeviceActivation
     running: Any = None  # mean, variance, and eps as two fp32 terms
+    input_scale: Any = None
+    residual_scale: Any = None
+    output_scale: Any = None
 
 
 def device_epilogue(operands: Mapping[str, View], activation: Activation, int64_index: bool) -> DeviceEpilogue:
     scale, bias, residual, mean, variance = (
-        strided(operands[name], int64_index) if name in operands else None for name in EPILOGUE_OPERANDS
+        strided(operands[name], int64_index) if name in operands else None
+        for name in ("scale", "bias", "residual", "mean", "variance")
     )
     running = mean and (mean, variance, Scalar.pair("eps", EPSILON))
-    return DeviceEpilogue(scale, bias, residual, device_activation(activation), running)
+    scales = (replace(operands[name], aligned=False) if name in operands else None for name in PER_TENSOR_SCALES)
+    return DeviceEpilogue(scale, bias, residual, device_activation(activation), running, *scales)
 
 
 @triton.jit
@@ -52,6 +59,35 @@ def apply_epilogue(
     acc: tl.tensor, epilogue: DeviceEpilogue, channel: tl.tensor, is_channel: tl.tensor, residual: tl.tensor
 ) -> Any:
     """Computes `activation(acc * scale + bias + residual)`. `channel` and its mask broadcast against `acc`."""
+    if acc.dtype.is_int():
+        acc = acc.to(tl.float32)
+    if epilogue.input_scale is not None:
+        acc = _dequantize(acc, epilogue, channel, is_channel)
+    else:
+        acc = _scale_and_shift(acc, epilogue, channel, is_channel)
+    if epilogue.residual_scale is not None:
+        acc = tl.fma(widen(residual), tl.load(epilogue.residual_scale), acc)
+    elif epilogue.residual is not None:
+        acc = acc + residual.to(acc.dtype)
+    acc = activate(acc, epilogue.activation)
+    if epilogue.output_scale is not None:
+        acc = acc * (1 / tl.load(epilogue.output_scale))
+    return acc
+
+
+@triton.jit
+def _dequantize(acc: tl.tensor, epilogue: DeviceEpilogue, channel: tl.tensor, is_channel: tl.tensor) -> Any:
+    """One FMA for each element: on so few bytes, a thin layer is bound by the instructions of its epilogue."""
+    factor = tl.load(address(epilogue.scale, (channel,)), is_channel, 0.0).to(acc.dtype) * tl.load(epilogue.input_scale)
+    if epilogue.bias is not None:
+        acc = tl.fma(acc, factor, tl.load(address(epilogue.bias, (channel,)), is_channel, 0.0).to(acc.dtype))
+    else:
+        acc = acc * factor
+    return acc
+
+
+@triton.jit
+def _scale_and_shift(acc: tl.tensor, epilogue: DeviceEpilogue, channel: tl.tensor, is_channel: tl.tensor) -> Any:
     if epilogue.running is not None:
         mean = tl.load(address(epilogue.running[0], (channel,)), is_channel, 0.0).to(acc.dtype)
         variance = tl.load(address(epilogue.running[1], (channel,)), is_channel, 1.0).to(acc.dtype)
@@ -64,6 +100,4 @@ def apply_epilogue(
         acc = acc * tl.load(address(epilogue.scale, (channel,)), is_channel, 0.0).to(acc.dtype)
     if epilogue.bias is not None:
         acc = acc + tl.load(address(epilogue.bias, (channel,)), is_channel, 0.0).to(acc.dtype)
-    if epilogue.residual is not None:
-        acc = acc + residual.to(acc.dtype)
-    return activate(acc, epilogue.activation)
+    return acc

@@ -7,6 +7,9 @@ Both operands stay in shared memory, which avoids the miscompilation that runtim
 is an N-major TF32 B, which WGMMA cannot transpose. It is loaded to registers and swapped with A, and each MMA is
 waited for at once.
 
+An fp8 WGMMA keeps about 14 bits of its sum. So each mainloop step starts at zero, and is promoted: added to an fp32
+accumulator. That doubles the registers, and a warpgroup takes half the tile.
+
 A kernel supplies a `job`, which is passed along untouched, and three functions of it:
     K_STEPS(job, tile, shape) -> the number of mainloop steps of that tile
     LOAD(job, tile, shape, pipeline, step) -> `step` after it has filled one stage for each of them
@@ -29,6 +32,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from tridnn.core.schedule import Constant
 from tridnn.core.target import Target
 from tridnn.kernels.pdl import pdl_wait
+from tridnn.kernels.sums import accumulator_type
 
 # These names changed between Triton 3.6 and 3.9.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -38,6 +42,12 @@ _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.s
 
 _MAX_STAGES = 8
 _BOOKKEEPING_BYTES = 1024  # mbarriers, and Triton's own scratch
+# Four fp32 values to four saturated bytes, the first lowest. `cvt.pack` shifts its last operand up by two bytes.
+_TO_INT8 = gl.constexpr(
+    "{ .reg .s32 a, b, c, d; .reg .b32 upper; "
+    "cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
+    "cvt.pack.sat.s8.s32.b32 upper, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, upper; }"
+)
 
 
 class GemmShape(NamedTuple):
@@ -77,6 +87,7 @@ class WgmmaTile:
     block_m: int
     block_n: int
     result_itemsize: int
+    promotes: bool = False  # the operands are fp8
 
     @property
     def result_bytes(self) -> int:
@@ -84,13 +95,14 @@ class WgmmaTile:
 
     @property
     def fits(self) -> bool:
-        """Whether the result fits in the epilogue's shared memory."""
-        return self.result_bytes <= 64 * 1024
+        """Whether the result fits in the epilogue's shared memory, and the accumulators in the registers."""
+        return self.result_bytes <= 64 * 1024 and not (self.promotes and self.block_n > 128)
 
     @property
     def consumers(self) -> int:
         """Two, where one warpgroup can hold the accumulator and two results leave room for the pipeline."""
-        return 2 if self.result_itemsize == 2 and self.block_m * self.block_n <= 128 * 128 else 1
+        accumulators = self.block_m * self.block_n * (2 if self.promotes else 1)
+        return 2 if self.result_itemsize <= 2 and accumulators <= 128 * 128 else 1
 
     @property
     def warps(self) -> int:
@@ -169,8 +181,13 @@ def row_indices(acc: gl.tensor) -> Any:
 
 @gluon.jit
 def narrowed(values: gl.tensor, DTYPE: gl.constexpr) -> Any:
-    """Rounds in pairs. Where a result is widened again, the compiler would take one at a time, which is slow."""
-    if gl.bfloat16 == DTYPE:
+    """Rounds in pairs. Where a result is widened again, the compiler would take one at a time, which is slow.
+
+    It gives the values of `round_to`: Hopper's conversions to 8 bits saturate by themselves.
+    """
+    if gl.int8 == DTYPE:
+        values = gl.inline_asm_elementwise(_TO_INT8, "=r,r,r,r,r", [values], gl.int8, True, 4)
+    elif gl.bfloat16 == DTYPE:
         values = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.bfloat16, True, 2)
     elif gl.float16 == DTYPE:
         values = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [values], gl.float16, True, 2)
@@ -244,6 +261,52 @@ def _producer(job: gl.tuple, tiles: gl.tensor, shape: GemmShape, pipeline: Pipel
 
 
 @gluon.jit
+def _mainloop(
+    pipeline: Pipeline, shape: GemmShape, start: gl.tensor, stop: gl.tensor, zeros: gl.tensor, SWAPPED: gl.constexpr
+) -> Any:
+    """Leaves the last MMA in flight, and its stage taken."""
+    acc = hopper.warpgroup_mma_init(zeros)
+    for step in range(start, stop):
+        stage = step % shape.STAGES
+        mbarrier.wait(pipeline.full.index(stage), step // shape.STAGES & 1)
+        a, b = pipeline.a.index(stage), pipeline.b.index(stage)
+        if SWAPPED:
+            b_in_registers = b.permute((1, 0)).load(gl.DotOperandLayout(0, zeros.type.layout, 1))
+            acc = hopper.warpgroup_mma(b_in_registers, a.permute((1, 0)), acc, is_async=True)
+        else:
+            acc = hopper.warpgroup_mma(
+                a.permute((1, 0)) if shape.A_TRANSPOSED else a,
+                b.permute((1, 0)) if shape.B_TRANSPOSED else b,
+                acc,
+                is_async=True,
+            )
+        acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0 if SWAPPED else 1, (acc,)))
+        mbarrier.arrive(pipeline.empty.index((step + shape.STAGES - 1) % shape.STAGES), pred=step > start)
+    return acc
+
+
+@gluon.jit
+def _promoting_mainloop(
+    pipeline: Pipeline, shape: GemmShape, start: gl.tensor, stop: gl.tensor, zeros: gl.tensor
+) -> Any:
+    """Adds each step's product in fp32. It leaves the last stage taken.
+
+    Each use of an mbarrier brings a barrier across the warpgroups. So all come while an MMA is in flight, and one
+    warpgroup can add while the other multiplies.
+    """
+    acc = zeros
+    mbarrier.wait(pipeline.full.index(start % shape.STAGES), start // shape.STAGES & 1, pred=start < stop)
+    for step in range(start, stop):
+        a, b = pipeline.a.index(step % shape.STAGES), pipeline.b.index(step % shape.STAGES)
+        product = hopper.warpgroup_mma(a, b.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        mbarrier.arrive(pipeline.empty.index((step + shape.STAGES - 1) % shape.STAGES), pred=step > start)
+        ahead = step + 1
+        mbarrier.wait(pipeline.full.index(ahead % shape.STAGES), ahead // shape.STAGES & 1, pred=ahead < stop)
+        acc += hopper.warpgroup_mma_wait(0, (product,))
+    return acc
+
+
+@gluon.jit
 def _consumer(
     job: gl.tuple,
     tiles: gl.tensor,
@@ -258,8 +321,11 @@ def _consumer(
 ) -> None:
     """Runs the mainloop and the epilogue of every CONSUMERS-th tile of this program."""
     SWAPPED: gl.constexpr = pipeline.a.dtype.primitive_bitwidth == 32 and not shape.B_TRANSPOSED
+    PROMOTES: gl.constexpr = pipeline.a.dtype.is_fp8()
     SIZES: gl.constexpr = [shape.BLOCK_N, shape.BLOCK_M] if SWAPPED else [shape.BLOCK_M, shape.BLOCK_N]
-    instruction: gl.constexpr = [16, SIZES[1], 256 // pipeline.a.dtype.primitive_bitwidth]
+    # Triton has no int8 WGMMA of 256 columns.
+    COLUMNS: gl.constexpr = min(SIZES[1], 128) if pipeline.a.dtype.is_int() else SIZES[1]
+    instruction: gl.constexpr = [16, COLUMNS, 256 // pipeline.a.dtype.primitive_bitwidth]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], instruction)
     start, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -270,26 +336,14 @@ def _consumer(
                 PREFETCH(job, tile, shape, epilogue_smem)
             if shape.CONSUMERS == 2:  # an mbarrier has two phases, so a consumer must not run ahead of the other
                 mbarrier.wait(turns.index(CONSUMER), (turn // 2 & 1) ^ (1 - CONSUMER))
-            acc = hopper.warpgroup_mma_init(gl.zeros(SIZES, gl.float32, layout))
-            for step in range(start, stop):
-                stage = step % shape.STAGES
-                mbarrier.wait(pipeline.full.index(stage), step // shape.STAGES & 1)
-                a, b = pipeline.a.index(stage), pipeline.b.index(stage)
-                if SWAPPED:
-                    b_in_registers = b.permute((1, 0)).load(gl.DotOperandLayout(0, layout, 1))
-                    acc = hopper.warpgroup_mma(b_in_registers, a.permute((1, 0)), acc, is_async=True)
-                else:
-                    acc = hopper.warpgroup_mma(
-                        a.permute((1, 0)) if shape.A_TRANSPOSED else a,
-                        b.permute((1, 0)) if shape.B_TRANSPOSED else b,
-                        acc,
-                        is_async=True,
-                    )
-                acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0 if SWAPPED else 1, (acc,)))
-                mbarrier.arrive(pipeline.empty.index((step + shape.STAGES - 1) % shape.STAGES), pred=step > start)
+            zeros = gl.zeros(SIZES, accumulator_type(pipeline.a.dtype), layout)
+            if PROMOTES:
+                acc = _promoting_mainloop(pipeline, shape, start, stop, zeros)
+            else:
+                acc = _mainloop(pipeline, shape, start, stop, zeros, SWAPPED)
             if shape.CONSUMERS == 2:
                 mbarrier.arrive(turns.index(1 - CONSUMER))
-            finished = hopper.warpgroup_mma_wait(0, (acc,))
+            finished = acc if PROMOTES else hopper.warpgroup_mma_wait(0, (acc,))
             mbarrier.arrive(pipeline.empty.index((stop + shape.STAGES - 1) % shape.STAGES), pred=stop > start)
             EPILOGUE(job, tile, shape, finished.permute(1, 0) if SWAPPED else finished, epilogue_smem)
         start, turn = stop % (2 * shape.STAGES), turn + 1

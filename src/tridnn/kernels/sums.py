@@ -12,17 +12,25 @@ from tridnn.kernels.precision import round_to_tf32
 # Matrix units round towards zero as they accumulate, so a sum shrinks by about 1e-4 over this many terms.
 # A longer one is cut into runs, which are added with ordinary rounding.
 LONGEST_RUN = 2**16
+LONGEST_INT32_SUM = 2**17 - 1  # of products of int8, each of which is at most 2^14
 
 
 @triton.constexpr_function
 def accumulator_type(dtype: Any) -> Any:
-    return tl.float64 if dtype == tl.float64 else tl.float32
+    return tl.float64 if dtype == tl.float64 else tl.int32 if dtype.is_int() else tl.float32
 
 
 @triton.jit
 def mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> Any:
     """Computes `acc + a @ b` with one MMA. TF32 operands must be rounded already, since it truncates them."""
-    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee", out_dtype=acc.dtype)
+    if a.dtype.is_fp8():
+        # An fp8 MMA keeps about 14 bits of its sum, so each starts at zero. Triton would fold a plain add back in.
+        acc = tl.fma(tl.dot(a, b), 1.0, acc)
+    elif acc.dtype == tl.int64:
+        acc += tl.dot(a, b, out_dtype=tl.int32)
+    else:
+        acc = tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee", out_dtype=acc.dtype)
+    return acc
 
 
 @triton.jit

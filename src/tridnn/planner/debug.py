@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tridnn.core.errors import NumericsError, OptionError
 from tridnn.core.options import SWITCH_WORDS, Options
+from tridnn.core.tensors import is_fp8
 from tridnn.runtime.devices import is_capturing
 from tridnn.runtime.program import NewProgram, Program
 
@@ -55,7 +56,7 @@ class _DebugProgram(Program):
 
 def first_not_finite(named: Iterable[tuple[str, Tensor | None]]) -> str | None:
     for name, tensor in named:
-        if tensor is not None and not tensor.isfinite().all():
+        if tensor is not None and not (tensor.half() if is_fp8(tensor.dtype) else tensor).isfinite().all():
             return f"{'a NaN' if tensor.isnan().any() else 'an infinity'} in {name}"
     return None
 

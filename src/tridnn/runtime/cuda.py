@@ -17,6 +17,7 @@ import torch
 
 from tridnn.core.errors import KernelError
 from tridnn.core.schedule import TensorMap
+from tridnn.core.tensors import EIGHT_BIT_NAMES
 from tridnn.runtime.commands import MAP_BYTES, Commands
 from tridnn.runtime.kernel_store import Binary
 from tridnn.runtime.signature import swizzle_bytes
@@ -24,6 +25,7 @@ from tridnn.runtime.signature import swizzle_bytes
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+_MAP_TYPES |= dict.fromkeys(EIGHT_BIT_NAMES, 0)  # TMA moves them as unsigned bytes
 _MAP_TF32, _L2_PROMOTION_128B = 11, 2
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 

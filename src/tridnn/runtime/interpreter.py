@@ -1,8 +1,8 @@
 """Runs kernels on CPU memory in Triton's interpreter, mended so that it is right for every dtype.
 
-As it comes, the interpreter computes on the bits of bf16 as if they were integers, and on Triton 3.6 it fails at a
-run-time loop bound under NumPy 2.4. It also spends most of its time on types rather than on values. Mending that takes
-Triton's private names, so they are all in this module.
+As it comes, the interpreter computes on the bits of bf16 as if they were integers, it rounds fp8 wrongly and knows
+none of its NaNs, and on Triton 3.6 it fails at a run-time loop bound under NumPy 2.4. It also spends most of its time
+on types rather than on values. Mending that takes Triton's private names, so they are all in this module.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
 from tridnn.core.schedule import Constant, Integer, Launch, Scalar, View
+from tridnn.core.tensors import rounded_to
 from tridnn.runtime.signature import Leaf, map_leaves, parameters, type_name
 
 _Builder, _Handle = stock.InterpreterBuilder, stock.TensorHandle
@@ -31,6 +32,7 @@ _tensor_attributes: dict[str, dict[str, Any]] = {}  # by the name of the tensor'
 _block_type_attributes: dict[tuple[Any, ...], dict[str, Any]] = {}  # by dtype and shape
 _numpy_dtypes: dict[str, Any] = {}  # by the name of Triton's
 
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _INTEGERS = {"int32", "int64"}
 _NUMBERS, _BITS = _INTEGERS | {"fp32", "fp64"}, _INTEGERS | {"int1"}
 # How NumPy computes each operator, and the dtypes for which that is all that Triton does.
@@ -53,6 +55,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], set[str]]] = {
 
 
 def _widened(handle: Any) -> Any:
+    if fp8 := _FP8.get(handle.dtype.scalar.name):
+        return _Handle(torch.from_numpy(np.array(handle.data)).view(fp8).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return _Handle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -61,6 +65,11 @@ def _widened(handle: Any) -> Any:
 def _as_bfloat16(values: Any) -> Any:
     rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
     return _Handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _as_fp8(values: Any, dtype: Any) -> Any:
+    rounded = rounded_to(torch.from_numpy(np.array(values, dtype=np.float32)), _FP8[dtype.name])
+    return _Handle(rounded.view(torch.uint8).numpy(), dtype)
 
 
 def _through_float32(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,11 +89,13 @@ def _sum(reduction: Any, values: Any, stock_sum: Callable[..., Any] = stock.Redu
     return stock_sum(reduction, values.to(tl.float32)).to(tl.bfloat16)
 
 
-def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
+def _dtype_mends() -> dict[str, Callable[..., Any]]:
     stock_cast, stock_dot, stock_binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 
     def cast(builder: Any, source: Any, dtype: Any) -> Any:
         source = _widened(source)
+        if dtype.scalar.name in _FP8:
+            return _as_fp8(source.data, dtype.scalar)
         return _as_bfloat16(source.data) if dtype.scalar == tl.bfloat16 else stock_cast(builder, source, dtype)
 
     def binary(builder: Any, left: Any, right: Any, operation: Any) -> Any:
@@ -100,6 +111,7 @@ def _bfloat16_mends() -> dict[str, Callable[..., Any]]:
 
     return {
         "cast_impl": cast,
+        "create_fp_to_fp": lambda builder, source, dtype, rounding: cast(builder, source, dtype),
         "binary_op": binary,
         "create_fneg": negate,
         "create_fma": _through_float32(_Builder.create_fma),
@@ -221,7 +233,7 @@ def _mended_language() -> Iterator[None]:
     try:
         for owner, name, replacement in _language_patches():
             scope.set_attr(owner, name, replacement)
-        for name, mend in _bfloat16_mends().items():
+        for name, mend in _dtype_mends().items():
             scope.set_attr(_Builder, name, mend)
         with np.errstate(all="ignore"):
             yield

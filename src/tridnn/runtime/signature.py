@@ -22,6 +22,7 @@ Path = tuple[int, ...]  # a parameter's position, then positions within its tupl
 Leaf = View | TensorMap | Integer | Constant | Scalar | float
 
 TRITON_TYPES = DTYPE_NAMES | {torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64"}
+TRITON_TYPES |= {torch.int8: "i8", torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 MAX_SWIZZLE_BYTES = 128
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tridnn.core import registry
 from tridnn.core.errors import InvalidArgumentError, TridnnError
 from tridnn.core.problem import Candidate, Problem
-from tridnn.core.tensors import TensorSpec
+from tridnn.core.tensors import EIGHT_BIT_NAMES, TensorSpec, rounded_to
 from tridnn.core.test_inputs import TestInputs
 from tridnn.runtime.devices import resolve_device
 from tridnn.runtime.plan import Plan
@@ -107,10 +107,13 @@ class _TestCase:
 
     def compare(self, outputs: dict[str, Tensor]) -> None:
         for (name, found), (least, greatest) in zip(outputs.items(), self._bounds, strict=True):
+            is_poison = _bits(found) == -1
+            if found.dtype in EIGHT_BIT_NAMES:  # PyTorch does not compare fp8
+                found, least, greatest = found.float(), least.float(), greatest.float()
             wrong = ~((least <= found) & (found <= greatest))
             if not wrong.any():
                 continue
-            unwritten = wrong & (_bits(found) == -1)
+            unwritten = wrong & is_poison
             if unwritten.any():
                 where, _ = _locate(name, unwritten)
                 raise VerificationError(f"unwritten, or made of memory that it never wrote: {where}")
@@ -127,9 +130,9 @@ def _bounds(expected: Tensor, spec: TensorSpec, test_inputs: TestInputs) -> tupl
     """Gives each element's bounds. Rounding is monotonic, so rounded bounds allow for the result's one rounding."""
 
     def rounded(values: Tensor) -> Tensor:
-        return spec.empty(expected.device).copy_(values.reshape(spec.shape))
+        return spec.empty(expected.device).copy_(rounded_to(values.reshape(spec.shape), spec.dtype))
 
-    if not test_inputs.tolerance or not spec.dtype.is_floating_point:
+    if not test_inputs.tolerance or not (spec.dtype.is_floating_point or spec.dtype in EIGHT_BIT_NAMES):
         return (rounded(expected),) * 2
     scale = expected.square().mean().sqrt() if test_inputs.scale is None else test_inputs.scale
     slack = expected.abs().add_(scale).mul_(test_inputs.tolerance).nan_to_num_(nan=0, posinf=0)

@@ -49,30 +49,48 @@ IGNORED = (
     "-s --search -S --solution -P --printconv -o --dump_output -G --gpualloc -C --verification_cache -r --pad_val "
     "-N --init_output_nan -d --in_data -e --weights -a --in_bias -D --dout_data"
 )
+# The dtypes of the operands and of the result, by suffix. MIOpen lets int8 write int32 or float.
+_EIGHT_BIT_TYPES = {
+    "int8": (torch.int8, torch.float32),
+    "fp8": (torch.float8_e4m3fn, torch.float8_e4m3fn),
+    "bfp8": (torch.float8_e5m2, torch.float8_e5m2),
+}
 _DIRECTION_BITS = {"forward": 1, "backward_data": 2, "backward_weights": 4}
 _PREFIX_MASKS = {"ConvolutionForward": 1, "ConvolutionBackwardData": 2, "ConvolutionBackwardWeights": 4}
 
 
 def read(command: DriverCommand) -> list[ConvProblem]:
-    dtype, flags = command.dtype, command.flags(_FLAGS, IGNORED)
+    dtypes = _EIGHT_BIT_TYPES.get(command.type_suffix) or (command.dtype, command.dtype)
+    flags = command.flags(_FLAGS, IGNORED)
     for spellings, default in _FIXED.items():
         flags.require(spellings.rpartition("--")[2], default)
-    layer = forward_problem(command, flags, transposed=flags.choice("mode", {"conv": False, "trans": True}))
-    tf32 = flags.choice("math_type", {"-1": False, "0": True, "1": False}) and dtype == torch.float32
+    layer = forward_problem(command, flags, flags.choice("mode", {"conv": False, "trans": True}), dtypes)
+    tf32 = flags.choice("math_type", {"-1": False, "0": True, "1": False}) and layer.dtype == torch.float32
     prefix_mask = sum(mask for name, mask in _PREFIX_MASKS.items() if name in command.prefix)
-    mask = flags.choice("forw", {"": prefix_mask} | {str(mask): mask for mask in range(8)}) or 7
+    mask = flags.choice("forw", {"": prefix_mask} | {str(mask): mask for mask in range(8)})
+    mask = mask or (1 if layer.is_scaled else 7)
+    if layer.is_scaled and mask != 1:
+        raise InvalidArgumentError(f"tridnn has only the forward convolution in {layer.precision}: --forw 1")
     problems = {name: replace(layer, direction=name, tf32=tf32) for name, bit in _DIRECTION_BITS.items() if mask & bit}
     if flags.integer("bias"):
         if "forward" in problems:
-            epilogue = Epilogue(bias=TensorSpec.dense(layer.y.shape[1:2], dtype))
+            epilogue = Epilogue(
+                bias=TensorSpec.dense(layer.y.shape[1:2], torch.float32 if layer.is_scaled else layer.dtype)
+            )
             problems["forward"] = replace(problems["forward"], epilogue=epilogue)
         if "backward_weights" in problems:
             problems["backward_bias"] = replace(layer, direction="backward_bias")
     return list(problems.values())
 
 
-def forward_problem(command: DriverCommand, flags: Flags, transposed: bool = False) -> ConvProblem:
-    """The plain forward convolution that `LAYER_FLAGS` describe."""
+def forward_problem(
+    command: DriverCommand,
+    flags: Flags,
+    transposed: bool = False,
+    dtypes: tuple[torch.dtype, torch.dtype] | None = None,
+) -> ConvProblem:
+    """The plain forward convolution that `LAYER_FLAGS` describe. `dtypes` are those of its operands and its result."""
+    dtype, result_dtype = dtypes or (command.dtype, command.dtype)
     axes = flags.choice("spatial_dim", {"2": "hw", "3": "dhw"})
     image, taps, padding, stride, dilation, output_padding = (
         [flags.integer(f"{name}_{axis}") for axis in axes] for name in _PER_AXIS
@@ -91,12 +109,13 @@ def forward_problem(command: DriverCommand, flags: Flags, transposed: bool = Fal
         padding = [*map(_half_of_same_padding, image, taps, stride)] if pad_mode == "same" else [0]
 
     def tensor(layout_flag: str, *shape: int) -> TensorSpec:
-        return TensorSpec.dense(shape, command.dtype, flags.is_channels_last(layout_flag))
+        return TensorSpec.dense(shape, dtype, flags.is_channels_last(layout_flag))
 
     x = tensor("in_layout", batch, channels, *image)
     w = tensor("fil_layout", *((channels, filters // groups) if transposed else (filters, channels // groups)), *taps)
     geometry = Geometry.of(w.shape, stride, padding, dilation, groups, transposed, output_padding)
-    return ConvProblem("forward", x, w, tensor("out_layout", *geometry.output_shape(x.shape, w.shape)), geometry)
+    y = tensor("out_layout", *geometry.output_shape(x.shape, w.shape))
+    return ConvProblem("forward", x, w, replace(y, dtype=result_dtype), geometry)
 
 
 def _half_of_same_padding(size: int, taps: int, stride: int) -> int:

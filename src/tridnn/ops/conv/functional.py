@@ -19,6 +19,7 @@ from tridnn.core.numbers import as_integer, as_integers
 from tridnn.ops.conv.geometry import Padding, Sizes
 from tridnn.ops.conv.layout import check_same_dtype
 from tridnn.ops.conv.op import BACKWARD, FPROP, BackwardInputs, Conv, Inputs, gradients
+from tridnn.ops.conv.scaled_op import SCALED, ScaledConv, ScaledInputs, check_dtypes
 
 
 @public(torch.conv1d)
@@ -176,6 +177,43 @@ def conv_bias_activation(
     conv = attrs_of(stride, padding, dilation, False, 0, groups, padding_mode, activation)
     input, weight = autocast(input, weight)
     return _batched(weight.dim() - 2, Inputs(input, weight, scale, bias, residual), conv)
+
+
+@public()
+def scaled_conv(
+    input: Tensor,
+    weight: Tensor,
+    input_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    output_scale: Tensor | None = None,
+) -> Tensor:
+    """`activation(convolution(input, weight) + bias + residual)` on 8-bit operands, in 1 to 3 dimensions.
+
+    A real value is the stored one times its scale. Scales are float32 tensors of one element, and `weight_scale` may
+    have one for each output channel.
+
+    input, weight: both int8, or each float8_e4m3fn or float8_e5m2.
+    residual: the output's shape. In 8 bits it needs `residual_scale`.
+    out_dtype: bfloat16, float16, float32, or an 8-bit type, which needs `output_scale` and saturates.
+    activation: as in `conv_bias_activation`.
+    """
+    conv = attrs_of(stride, padding, dilation, False, 0, groups, "zeros", activation)
+    t = ScaledInputs(input, weight, weight_scale, input_scale, bias, residual, residual_scale, output_scale)
+    check_dtypes(t, out_dtype)
+    attrs = ScaledConv(*conv[:4], conv.groups, conv.padding_name, conv.activation, out_dtype)
+    if input.dim() != weight.dim() - 1:
+        return SCALED(t, attrs)[0]
+    return SCALED(t._replace(x=input[None], residual=None if residual is None else residual[None]), attrs)[0].squeeze(0)
 
 
 @overrides("convolution", "_convolution")

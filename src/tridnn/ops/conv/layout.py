@@ -26,6 +26,16 @@ def result_layouts(x: Tensor, w: Tensor, geometry: Geometry) -> dict[str, tuple[
     }
 
 
+def scaled_result_layout(
+    x: Tensor, w: Tensor, geometry: Geometry, dtype: torch.dtype
+) -> tuple[Sequence[int], torch.dtype, bool]:
+    """PyTorch has no rule for 8 bits. The result is channels-last if an operand is, also in one dimension."""
+    shape = geometry.output_shape(x.shape, w.shape)
+    if x.dim() == 3:
+        return shape, dtype, not x.is_contiguous() and x.stride(1) == 1
+    return shape, dtype, compat.suggests_channels_last(x) or compat.suggests_channels_last(w)
+
+
 def check_same_dtype(dtypes: Mapping[str, torch.dtype]) -> None:
     if len(set(dtypes.values())) > 1:
         listed = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())

@@ -19,12 +19,12 @@ from tridnn.core import compat
 from tridnn.core.epilogue import IDENTITY, Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.options import Env
-from tridnn.core.tensors import dense_strides
+from tridnn.core.tensors import EIGHT_BIT_NAMES, dense_strides
 from tridnn.ops.conv import eager
 from tridnn.ops.conv.folding import folded
 from tridnn.ops.conv.geometry import Geometry
 from tridnn.ops.conv.layout import check_same_dtype, result_layouts
-from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.conv.problem import ConvProblem, unsupported_dtype
 from tridnn.ops.pointwise.op import activation_backward
 
 _DIRECTIONS = {"dx": "backward_data", "dw": "backward_weights", "db": "backward_bias"}
@@ -80,6 +80,8 @@ def _infer_backward(t: BackwardInputs, conv: Conv) -> dict[str, Meta]:
 
 def _problems(specs: Specs, conv: Conv, env: Env) -> list[ConvProblem]:
     x, w = specs["x"], specs["w"]
+    if x.dtype in EIGHT_BIT_NAMES:  # PyTorch's integers wrap around: only `scaled_conv` asks for saturation
+        raise unsupported_dtype("x", x.dtype)
     geometry = conv.geometry(w.shape)
     tf32 = x.dtype == torch.float32 and (env.rnn_tf32 if conv.is_rnn else env.conv_tf32)
     if "y" in specs:

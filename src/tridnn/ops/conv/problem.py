@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tridnn.core.epilogue import EPILOGUE_OPERANDS, Activation, Epilogue
+from tridnn.core.epilogue import EPILOGUE_OPERANDS, PER_TENSOR_SCALES, Activation, Epilogue
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.options import current_env
 from tridnn.core.problem import Problem, nearby
 from tridnn.core.problem_string import axes_text, named_values
-from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
+from tridnn.core.tensors import ALL_DTYPE_NAMES, ALL_DTYPES, DTYPE_NAMES, DTYPES, EIGHT_BIT_NAMES, TensorSpec
 from tridnn.ops.conv.geometry import Geometry, Padding, Sizes
-from tridnn.ops.conv.layout import check_same_dtype, result_layouts
+from tridnn.ops.conv.layout import check_same_dtype, result_layouts, scaled_result_layout
 
 # Each direction's inputs and output. A leading d marks a gradient.
 OPERANDS = {
@@ -31,7 +31,7 @@ OPERANDS = {
 INVARIANT_BATCH = 64
 
 # The problem string's vocabulary.
-_TYPES = DTYPES | {"tf32": torch.float32}
+_TYPES = DTYPES | {"tf32": torch.float32} | ALL_DTYPES
 _TENSORS = ("x", "w", "y", *EPILOGUE_OPERANDS)
 _FLAGS = ("transposed", "flip")
 _DEFAULTS = {
@@ -64,10 +64,10 @@ class ConvProblem(Problem):
             raise InvalidArgumentError(f"direction must be one of {', '.join(OPERANDS)}, not {self.direction!r}")
         if self.y.shape != (shape := self.geometry.output_shape(self.x.shape, self.w.shape)):
             raise InvalidArgumentError(f"the output, or its gradient, must have shape {shape}, not {self.y.shape}")
-        for name, spec in {**self.inputs, **self.outputs}.items():
-            if spec.dtype not in DTYPE_NAMES:
-                raise UnsupportedError(f"{name} has dtype {spec.dtype}; convolution takes {', '.join(DTYPES)}")
-        check_same_dtype({name: self.inputs[name].dtype for name in OPERANDS[self.direction][0]})
+        if self.is_scaled:
+            self._check_scaled_dtypes()
+        else:
+            self._check_dtypes()
         if self.tf32 and self.dtype != torch.float32:
             raise InvalidArgumentError(f"TF32 is a way to multiply float32, not {self.dtype}")
         if self.geometry.padding_mode != "zeros" and self.direction == "backward_data":
@@ -76,11 +76,35 @@ class ConvProblem(Problem):
         if self.epilogue != own and self.direction != "forward":
             raise InvalidArgumentError(f"only a forward convolution has such an epilogue, not {self.direction}")
         for name, spec in self.epilogue.operands.items():
-            if spec.shape != (expected := self.result.shape if name == "residual" else shape[1:2]) and self.x.shape[1]:
+            expected = self.result.shape if name == "residual" else (1,) if name in PER_TENSOR_SCALES else shape[1:2]
+            if spec.shape != expected and self.x.shape[1]:
                 raise InvalidArgumentError(f"{name} must have shape {expected}, not {spec.shape}")
         for name, spec in self.outputs.items():
             if spec.overlaps_itself:
                 raise InvalidArgumentError(f"{name} is written, and its strides {spec.strides} make elements overlap")
+
+    def _check_dtypes(self) -> None:
+        for name, spec in {**self.inputs, **self.outputs}.items():
+            if spec.dtype not in DTYPE_NAMES:
+                raise unsupported_dtype(name, spec.dtype)
+            if name in PER_TENSOR_SCALES:
+                raise InvalidArgumentError(f"only a convolution of 8-bit operands has {name}")
+        check_same_dtype({name: self.inputs[name].dtype for name in OPERANDS[self.direction][0]})
+
+    def _check_scaled_dtypes(self) -> None:
+        if self.direction != "forward" or self.epilogue.mean:
+            raise UnsupportedError(f"in {self.precision} there is only the forward convolution, with no batch norm")
+        wide = (torch.bfloat16, torch.float16, torch.float32)
+        allowed: dict[str, Sequence[torch.dtype]] = {
+            "w": [dtype for dtype in EIGHT_BIT_NAMES if dtype.is_floating_point == self.dtype.is_floating_point],
+            **dict.fromkeys(("scale", "bias"), wide),
+            **dict.fromkeys(("x", "y", "residual"), (*wide, *EIGHT_BIT_NAMES)),
+            **dict.fromkeys(PER_TENSOR_SCALES, (torch.float32,)),
+        }
+        for name, spec in {**self.inputs, **self.outputs}.items():
+            if spec.dtype not in allowed[name]:
+                names = " or ".join(ALL_DTYPE_NAMES[dtype] for dtype in allowed[name])
+                raise InvalidArgumentError(f"where x is {self.precision}, {name} must be {names}, not {spec.dtype}")
 
     @staticmethod
     def from_tensors(
@@ -100,14 +124,25 @@ class ConvProblem(Problem):
         bias: Tensor | None = None,
         residual: Tensor | None = None,
         activation: str | None = None,
+        input_scale: Tensor | None = None,
+        residual_scale: Tensor | None = None,
+        output_scale: Tensor | None = None,
+        out_dtype: torch.dtype = torch.bfloat16,
     ) -> ConvProblem:
         """The problem that a call on the layer's input `x` and weight `w` poses. Meta tensors are enough.
 
         The result gets the strides that PyTorch would give it, and so does `dy` where it is left out.
+        The last four arguments are for 8-bit operands, as in `scaled_conv`. `scale` is then that of the weights.
         """
         geometry = Geometry.of(w.shape, stride, padding, dilation, groups, transposed, output_padding, padding_mode)
-        results = {name: TensorSpec.dense(*layout) for name, layout in result_layouts(x, w, geometry).items()}
-        specs = [None if tensor is None else TensorSpec.of(tensor) for tensor in (scale, bias, residual)]
+        if x.dtype in EIGHT_BIT_NAMES and direction == "forward":
+            layouts = {"y": scaled_result_layout(x, w, geometry, out_dtype)}
+        else:
+            layouts = result_layouts(x, w, geometry)
+        results = {name: TensorSpec.dense(*layout) for name, layout in layouts.items()}
+        operands = {"scale": scale, "bias": bias, "residual": residual}
+        operands |= zip(PER_TENSOR_SCALES, (input_scale, residual_scale, output_scale), strict=True)
+        specs = {name: TensorSpec.of(tensor) for name, tensor in operands.items() if tensor is not None}
         return ConvProblem(
             direction,
             results["dx"] if direction == "backward_data" else TensorSpec.of(x),
@@ -115,7 +150,7 @@ class ConvProblem(Problem):
             results["y"] if dy is None else TensorSpec.of(dy),
             geometry,
             x.dtype == torch.float32 and current_env().conv_tf32,
-            Epilogue(specs[0], specs[1], specs[2], Activation.of(activation)),
+            Epilogue.of(with_vector_scales(specs), Activation.of(activation)),
         )
 
     def _operand(self, name: str) -> TensorSpec:
@@ -137,6 +172,16 @@ class ConvProblem(Problem):
     def dtype(self) -> torch.dtype:
         """Of what is multiplied. The result and the epilogue's operands may have another."""
         return next(iter(self.inputs.values())).dtype
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether what is multiplied has 8 bits."""
+        return self.dtype in EIGHT_BIT_NAMES
+
+    @property
+    def terms(self) -> int:
+        """Bounds the number of terms in one sum of the forward direction."""
+        return self.x.shape[1] // self.geometry.groups * math.prod(self.w.shape[2:])
 
     @property
     def flops(self) -> int:
@@ -178,7 +223,7 @@ class ConvProblem(Problem):
 
     def gradients(self, needs_grad: Collection[str]) -> Sequence[Problem]:
         ways = {"x": "backward_data", "w": "backward_weights", "bias": "backward_bias"}
-        if self.direction != "forward" or self.geometry.padding_mode != "zeros":
+        if self.direction != "forward" or self.geometry.padding_mode != "zeros" or self.is_scaled:
             return ()
         x, w = (spec.densified() if spec.overlaps_itself else spec for spec in (self.x, self.w))
         wanted = [way for name, way in ways.items() if name in needs_grad]
@@ -234,7 +279,7 @@ class ConvProblem(Problem):
             "padding_mode": geometry.padding_mode,
             "activation": str(self.epilogue.activation),
         }
-        words = [self.primitive, self.direction, "tf32" if self.tf32 else DTYPE_NAMES[dtype]]
+        words = [self.primitive, self.direction, self.precision]
         words += [f"{name}={spec.text(dtype)}" for name, spec in tensors.items()]
         words += [f"{name}={value}" for name, value in settings.items() if value != _DEFAULTS[name]]
         return " ".join(words + [flag for flag in _FLAGS if getattr(geometry, flag)])
@@ -243,10 +288,20 @@ class ConvProblem(Problem):
         return f"<ConvProblem {self}>"
 
 
+def unsupported_dtype(name: str, dtype: torch.dtype) -> UnsupportedError:
+    return UnsupportedError(f"{name} has dtype {dtype}; convolution takes {', '.join(DTYPES)}")
+
+
+def with_vector_scales(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """A caller's scale of one element may have any rank, and a problem's is a vector."""
+    scales = {name: spec for name, spec in specs.items() if name in PER_TENSOR_SCALES and spec.numel == 1}
+    return {**specs, **{name: replace(spec, shape=(1,), strides=(1,)) for name, spec in scales.items()}}
+
+
 def _layout_kind(spec: TensorSpec) -> str:
     order = "last" if spec.channels_last else "first"
     gaps, alignment = "" if spec.span == spec.numel else ":strided", "" if spec.aligned else ":misaligned"
-    return f"{order}:{DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
+    return f"{order}:{ALL_DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
 
 
 def _read_axes(name: str, text: str) -> Any:

@@ -39,13 +39,15 @@ def _evaluate(problem: ConvProblem, operands: Mapping[str, Tensor]) -> Tensor:
     per_channel = (-1,) + (1,) * len(geometry.stride)
     if "mean" in tensors:
         acc = (acc - tensors["mean"].reshape(per_channel)) / (tensors["variance"] + EPSILON).sqrt().reshape(per_channel)
+    if "input_scale" in tensors:
+        acc = acc * tensors["input_scale"]
     if "scale" in tensors:
         acc = acc * tensors["scale"].reshape(per_channel)
     if "bias" in tensors:
         acc = acc + tensors["bias"].reshape(per_channel)
     if "residual" in tensors:
-        acc = acc + tensors["residual"]
-    return problem.epilogue.activation(acc)
+        acc = acc + tensors["residual"] * tensors.get("residual_scale", 1)
+    return problem.epilogue.activation(acc) / tensors.get("output_scale", 1)
 
 
 def _correlate(image: Tensor, w: Tensor, shape: Sequence[int], geometry: Geometry) -> Tensor:

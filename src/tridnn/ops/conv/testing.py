@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tridnn.core.epilogue import Activation
+from tridnn.core.tensors import EIGHT_BIT_NAMES, largest_value, rounded_to
 from tridnn.core.test_inputs import TestInputs, real_values, small_integers
 from tridnn.ops.conv.problem import OPERANDS, ConvProblem
 from tridnn.ops.conv.reference import reference as reference
@@ -37,14 +39,14 @@ def test_inputs(problem: ConvProblem, generator: torch.Generator) -> Iterator[Te
     """Integers show any misplaced term, and real data shows lost bits."""
     if not problem.epilogue.variance:  # whose root is no integer
         yield integers(problem, generator)
-    yield _real_data(problem, generator)
+    yield (_quantized_data if problem.is_scaled else _real_data)(problem, generator)
 
 
 def integers(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
     """Small integers, sparse enough that a sum of eight standard deviations is still exact in the output's dtype."""
     (output,) = problem.outputs.values()
     factors = _factors(problem)
-    deviation = min(2 / torch.finfo(output.dtype).eps, 2**16) / 8
+    deviation = (min(2 / torch.finfo(output.dtype).eps, 2**16) if output.dtype.is_floating_point else 128) / 8
     density = min((deviation**2 / _terms(problem)) ** (1 / len(factors)) / _INTEGER_VARIANCE, 1.0)
     inputs = [
         small_integers(spec, generator, density if name in factors else 1.0) for name, spec in problem.inputs.items()
@@ -66,6 +68,30 @@ def _real_data(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
     return TestInputs("real data", inputs, _tolerance(problem), 1.0)
 
 
+def _quantized_data(problem: ConvProblem, generator: torch.Generator) -> TestInputs:
+    """8-bit operands over their whole range, and scales that make a sum about one. Some 8-bit results saturate."""
+    operands, output = problem.inputs, problem.result
+    deviations = {name: min(largest_value(operands[name].dtype), 128) / 3**0.5 for name in operands}
+    deviations = {name: each if operands[name].dtype in EIGHT_BIT_NAMES else 1.0 for name, each in deviations.items()}
+    sum_deviation = deviations["x"] * deviations["w"] * math.sqrt(_terms(problem))
+    if "scale" in operands and "input_scale" not in operands and operands["scale"].dtype != torch.float16:
+        deviations["scale"] = 1 / sum_deviation
+    scales = {
+        "input_scale": 1 / sum_deviation,
+        "residual_scale": 1 / deviations.get("residual", 1),
+        "output_scale": 3 / min(largest_value(output.dtype), 448),
+    }
+
+    def draw(name: str) -> Tensor:
+        values = real_values(replace(operands[name], dtype=torch.float32), generator, deviations[name])
+        return rounded_to(values.fill_(scales[name]) if name in scales else values, operands[name].dtype)
+
+    used = {name: scales[name] if name in operands else 1 for name in scales}
+    typical = sum_deviation * used["input_scale"] * deviations.get("scale", 1)
+    typical = max(typical, deviations.get("residual", 0) * used["residual_scale"], 1) / used["output_scale"]
+    return TestInputs("real data", [*map(draw, operands)], _tolerance(problem), typical)
+
+
 def _factors(problem: ConvProblem) -> list[str]:
     return [name for name in problem.inputs if name not in problem.epilogue.operands]
 
@@ -83,6 +109,10 @@ def _keeps_integers(activation: Activation) -> bool:
 
 def _tolerance(problem: ConvProblem) -> float:
     """The error of the sum, before it is rounded to the output's dtype."""
+    if problem.dtype == torch.int8:
+        return 2**-17  # the sum is exact, and the epilogue is in fp32
+    if problem.is_scaled:
+        return 2**-7  # an fp8 MMA cuts each of up to 128 terms at 2^-13 of the largest partial sum
     if problem.tf32:
         return 2**-8  # each factor is rounded to 11 bits: this is about ten deviations of the sum's error
     if problem.dtype.itemsize == 2:
@@ -96,7 +126,7 @@ def vendor_call(problem: ConvProblem, inputs: Sequence[Tensor]) -> Callable[[], 
     operands = dict(zip(problem.inputs, inputs, strict=True))
     geometry, specs = problem.geometry, (*problem.inputs.values(), *problem.outputs.values())
     is_plain = geometry.pad_before == geometry.pad_after and geometry.padding_mode == "zeros" and not geometry.flip
-    if not is_plain or any(spec.dtype != problem.dtype for spec in specs):
+    if not is_plain or problem.is_scaled or any(spec.dtype != problem.dtype for spec in specs):
         return None
     device = next(iter(operands.values())).device
     # A gradient takes only the layout from the operand that it is the gradient of.

@@ -30,6 +30,8 @@ class ConvNormProblem(Problem):
     def __post_init__(self) -> None:
         if _NORM_DIRECTIONS.get(self.conv.direction) != self.norm.direction:
             raise InvalidArgumentError(f"a {self.norm.direction} norm cannot follow {self.conv.direction}")
+        if self.conv.is_scaled:
+            raise InvalidArgumentError("a norm cannot be fused with an 8-bit convolution")
         if self.conv.result != self.norm.inputs[self.between]:
             raise InvalidArgumentError(f"the convolution's result must be the norm's {self.between}")
 

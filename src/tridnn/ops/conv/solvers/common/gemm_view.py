@@ -13,7 +13,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tridnn.core.epilogue import Activation
+from tridnn.core.epilogue import PER_TENSOR_SCALES, Activation
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
@@ -94,7 +94,10 @@ class FpropView:
         """Splits a GEMM of one group in two: that of the first `filters`, and that of the rest."""
 
         def part(start: int, length: int) -> FpropView:
-            epilogue = {name: v.narrow(2 * (name == "residual"), start, length) for name, v in self.epilogue.items()}
+            epilogue = {
+                name: view if name in PER_TENSOR_SCALES else view.narrow(2 * (name == "residual"), start, length)
+                for name, view in self.epilogue.items()
+            }
             weights, result = self.weights.narrow(0, start, length), self.result.narrow(2, start, length)
             return replace(self, weights=weights, result=result, epilogue=epilogue)
 

@@ -21,6 +21,7 @@ from tridnn.kernels.epilogue import DeviceEpilogue, apply_epilogue, device_epilo
 from tridnn.kernels.indexing import Strided, address, hinted, needs_int64_index, strided
 from tridnn.kernels.merging import merged
 from tridnn.kernels.pdl import pdl_wait, supports_pdl
+from tridnn.kernels.precision import round_to
 from tridnn.kernels.sums import accumulator_type, sum_rows
 
 _CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
@@ -70,13 +71,15 @@ def splitk_reduce_kernel(
     acc = tl.reshape(sum_rows(tl.reshape(accs, (BLOCK_SPLITS, BLOCK_M * BLOCK_N))), (BLOCK_M, BLOCK_N))
     channel = address(Strided(0, channel_strides), index)
     acc = apply_epilogue(acc, epilogue, channel, is_element, load_residual(epilogue, index, is_element))
-    tl.store(address(result, index), acc.to(result.base.dtype.element_ty), is_element)
+    tl.store(address(result, index), round_to(acc, result.base.dtype.element_ty), is_element)
 
 
 def new_partials(result: View, splits: int, dtype: torch.dtype) -> View:
     """Scratch for the partials of operands of `dtype`: [splits, *result.shape], with groups and channels innermost."""
     shape = [splits, *(result.shape[dim] for dim in _CHANNELS_LAST)]
-    return View.scratch("partials", shape, accumulator_dtype(dtype)).permute(0, 1, 5, 6, 2, 3, 4)
+    return View.scratch("partials", shape, torch.int32 if dtype == torch.int8 else accumulator_dtype(dtype)).permute(
+        0, 1, 5, 6, 2, 3, 4
+    )
 
 
 def splitk_reduce(

@@ -40,6 +40,8 @@ def _refusal(problem: ConvProblem) -> str | None:
     geometry = problem.geometry
     if problem.w.shape[1] != 1 or (geometry.groups == 1 and problem.w.shape[0] > 1) or problem.x.numel == 0:
         return "it is for groups of one channel"
+    if problem.is_scaled:
+        return "it takes no 8-bit operands"
     if geometry.padding_mode != "zeros":
         return "it pads with zeros only"
     if problem.w.shape[-1] > _MAX_TAPS or geometry.stride[-1] > _MAX_STRIDE:

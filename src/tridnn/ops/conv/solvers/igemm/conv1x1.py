@@ -23,6 +23,8 @@ def is_1x1(problem: ConvProblem) -> bool:
 
 
 def layout_refusal(problem: ConvProblem) -> str | None:
+    if problem.is_scaled:
+        return "an 8-bit MMA cannot transpose rows of pixels"
     if not is_1x1(problem) or is_channels_last(problem.x) or is_channels_last(problem.y):
         return "it is for 1x1 filters on channels-first tensors, with no stride, padding or groups"
     return None

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,7 +17,8 @@ from tridnn.core.target import Target
 from tridnn.kernels import indexing
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue, load_residual
 from tridnn.kernels.indexing import address, is_below, strided, unravel
-from tridnn.kernels.sums import accumulator_type, round_and_mma
+from tridnn.kernels.precision import round_to
+from tridnn.kernels.sums import LONGEST_INT32_SUM, accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
@@ -26,6 +28,7 @@ from tridnn.ops.conv.solvers.igemm.tiles import (
     as_rows,
     channel_count,
     largest_tile,
+    least_block_k,
     strided_image,
     tile_order,
     transposing_tiles,
@@ -35,6 +38,7 @@ THIN_CHANNELS = 32  # with fewer, one K block spans several taps
 _MAX_UNROLLED = 256  # channels: the compiler unrolls so short a mainloop, or does not pipeline it, if it knows them
 # This names the order of Hopper's 16-bit MMAs: tap by tap, and 16 channels at a time, whatever the tile.
 TAP_BY_TAP = "tap by tap"
+EXACT = "exact"  # integers sum alike in any order
 
 
 class FpropJob(NamedTuple):
@@ -55,6 +59,7 @@ class FpropJob(NamedTuple):
     PACK_TAPS: Any  # one K block spans several taps
     PADDING: Any
     TF32: Any
+    INT64_SUM: Any  # a sum of int8 could overflow 32 bits
 
 
 @triton.jit
@@ -83,7 +88,8 @@ def compute_tile(job: FpropJob, tile: tl.tensor) -> Any:
     count_h, count_w = tl.maximum(windows[1].count, 1), tl.maximum(windows[2].count, 1)
     c_blocks = indexing.cdiv(job.C, job.BLOCK_K)
     lane, is_filter = tl.arange(0, job.BLOCK_K)[None, :], is_below(k, job.K, job.EVEN_K)
-    acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), accumulator_type(job.source.base.dtype.element_ty))
+    ACC: tl.constexpr = tl.int64 if job.INT64_SUM else accumulator_type(job.source.base.dtype.element_ty)
+    acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), ACC)
     for step in range(indexing.cdiv(tap_count * job.C, job.BLOCK_K) if job.PACK_TAPS else tap_count * c_blocks):
         if job.axes[0].TAPS * job.axes[1].TAPS * job.axes[2].TAPS == 1:  # C may be a run-time value, so no division
             step_d, step_h, step_w, c = 0, 0, 0, step * job.BLOCK_K + lane
@@ -105,7 +111,7 @@ def compute_tile(job: FpropJob, tile: tl.tensor) -> Any:
     index, mask = result_tile(job, tile)
     residual = load_residual(job.epilogue, index, mask)
     acc = apply_epilogue(acc, job.epilogue, g * job.K + k[None, :], is_filter[None, :], residual)
-    return acc.to(job.result.base.dtype.element_ty)
+    return round_to(acc, job.result.base.dtype.element_ty)
 
 
 @triton.jit
@@ -123,6 +129,7 @@ def fprop_job(gemm: FpropView, tile: IgemmTile, rank: int, pack_taps: bool) -> F
     filters, _, channels = gemm.weights.shape[:3]
     int64_index, (pixel_tiles, *other_tiles, filter_tiles) = gemm.int64_index, tile_counts(gemm, tile)
     is_1x1, is_even = gemm.weights.shape[3:] == (1, 1, 1), (channels % tile.block_k == 0, filters % tile.block_n == 0)
+    int64_sum = gemm.source.dtype == torch.int8 and math.prod(gemm.weights.shape[2:]) > LONGEST_INT32_SUM
     return FpropJob(
         strided_image(gemm.source, int64_index, vector),
         strided(gemm.weights, int64_index),
@@ -133,25 +140,35 @@ def fprop_job(gemm: FpropView, tile: IgemmTile, rank: int, pack_taps: bool) -> F
         (pixel_tiles, *map(Constant, other_tiles), filter_tiles if is_1x1 else Constant(filter_tiles)),
         channel_count(channels, gemm.weights, is_run_time=is_1x1 and channels > _MAX_UNROLLED),
         channel_count(filters, gemm.weights, is_run_time=is_1x1),
-        *map(Constant, (*is_even, tile.block_m, tile.block_n, tile.block_k, pack_taps, gemm.padding_mode, gemm.tf32)),
+        *map(Constant, (*is_even, tile.block_m, tile.block_n, tile.block_k)),
+        *map(Constant, (pack_taps, gemm.padding_mode, gemm.tf32, int64_sum)),
     )
 
 
+def dtype_refusal(problem: ConvProblem, target: Target) -> str | None:
+    refusals = (target.dtype_refusal(spec.dtype) for spec in (*problem.inputs.values(), problem.result))
+    return next(filter(None, refusals), None)
+
+
 class ImplicitGemm:
-    """Serves every problem on every target, with no workspace."""
+    """Serves every problem on every target that has its dtypes, with no workspace."""
 
     name = "implicit_gemm"
     version = 1
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        return None
+        return dtype_refusal(problem, target)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[IgemmTile]:
         gemm = FpropView.of(problem, target)
         filters, _, channels = gemm.weights.shape[:3]
         largest = largest_tile(problem.dtype, gemm.tf32)
         if channels < THIN_CHANNELS:
-            block_k = power_of_two(math.prod(gemm.weights.shape[2:]), 16, min(largest.block_k, 32))
+            block_k = power_of_two(
+                math.prod(gemm.weights.shape[2:]), least_block_k(problem.dtype), min(largest.block_k, 32)
+            )
+        elif problem.is_scaled:
+            block_k = max(math.gcd(channels, largest.block_k), 32)
         else:
             block_k = largest.block_k if channels % largest.block_k == 0 else min(largest.block_k, 32)
         block_n = max(fitting_tile(filters, largest.block_n), power_of_two(filters, 16, 64))
@@ -174,6 +191,7 @@ class ImplicitGemm:
         launch = Launch(igemm_fprop, (programs,), {"job": job}, config.warps, config.stages)
         straddles_taps = channels < THIN_CHANNELS and channels % 16 != 0
         order = tile_order(target, problem.dtype, config) or ("thin" if straddles_taps else TAP_BY_TAP)
+        order = EXACT if problem.dtype == torch.int8 else order
         return Schedule([*transforms.launches, *chunked(launch, target, gemm.int64_index)], order, transforms.scratch)
 
 
@@ -186,7 +204,9 @@ class ImplicitGemmNhwc(ImplicitGemm):
         source = next(iter(problem.inputs.values()))
         if is_channels_last(source) or source.shape[1] < THIN_CHANNELS * problem.geometry.groups or source.numel == 0:
             return f"it is for channels-first tensors with {THIN_CHANNELS} channels or more to a group"
-        return None if problem.geometry.padding_mode == "zeros" else "a padding mode is meant to save a copy"
+        if problem.geometry.padding_mode != "zeros":
+            return "a padding mode is meant to save a copy"
+        return dtype_refusal(problem, target)
 
     def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
         channels = gemm.source.shape[2]

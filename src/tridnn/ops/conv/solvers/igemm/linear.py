@@ -24,6 +24,8 @@ _THIN = 64  # channels
 
 
 def _refusal(problem: ConvProblem) -> str | None:
+    if problem.is_scaled:
+        return "it takes no 8-bit operands"
     if not is_1x1(problem) or math.prod(problem.x.shape[2:]) != 1 or min(problem.w.shape[:2]) > _THIN:
         return f"it is for 1x1 filters on images of one pixel, to or from {_THIN} channels or fewer"
     return None

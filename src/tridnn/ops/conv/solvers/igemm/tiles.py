@@ -28,9 +28,14 @@ class IgemmTile:
 
 def largest_tile(dtype: torch.dtype, tf32: bool) -> IgemmTile:
     """The largest tile that fits the registers, and at two stages the 64 KiB of shared memory of every target."""
-    if dtype.itemsize == 2:
-        return IgemmTile(128, 128, 64, warps=8)
+    if dtype.itemsize <= 2:
+        return IgemmTile(128, 128, 128 // dtype.itemsize, warps=8)
     return IgemmTile(128, 64, 32) if tf32 else IgemmTile(64, 64, 16)
+
+
+def least_block_k(dtype: torch.dtype) -> int:
+    """The depth of the smallest MMA."""
+    return 32 if dtype.itemsize == 1 else 16
 
 
 def transposing_tiles(tile: IgemmTile) -> list[IgemmTile]:

@@ -77,7 +77,8 @@ def microseconds(launches: Sequence[GemmWork], transforms: int, target: Target, 
 
 def _microseconds(work: GemmWork, target: Target, rates: Rates) -> float:
     tile = work.tile
-    store = tile.result_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
+    store_bytes = tile.block_m * tile.block_n * max(tile.result_itemsize, 2)  # 8 bits take as many instructions as 16
+    store = store_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
     mmas = tile.block_m * tile.block_n * work.block_k_bytes / 128**3
     lone_mma = rates.mma + rates.narrow_mma * (256 / tile.block_n - 1)
     lone_load = sum(

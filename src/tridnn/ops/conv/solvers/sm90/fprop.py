@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable
 
+import torch
+
 from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import layouts
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
-from tridnn.ops.conv.solvers.igemm.fprop import TAP_BY_TAP
+from tridnn.ops.conv.solvers.igemm.fprop import EXACT, TAP_BY_TAP
 from tridnn.ops.conv.solvers.sm90 import rewrites
 from tridnn.ops.conv.solvers.sm90.fprop_configs import ranked_configs
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
@@ -38,7 +40,7 @@ class TmaFprop:
 
 def order_of(gemm: FpropView) -> Hashable:
     """Names the summation order, which the rewritten axes and the block decide."""
-    return "tma", gemm.axes, gemm.block
+    return EXACT if gemm.source.dtype == torch.int8 else ("tma", gemm.axes, gemm.block)
 
 
 @functools.lru_cache(maxsize=16)
@@ -47,7 +49,7 @@ def prepare(problem: ConvProblem, target: Target, block_m: int, keeps_samples_ap
     original, transforms = FpropView.of(problem, target), layouts.Transforms(target)
     (result,) = problem.outputs.values()
     gemm = rewrites.fold_taps(rewrites.widen(original, transforms, block_m, is_channels_last(result)), transforms)
-    order = TAP_BY_TAP if gemm is original and not gemm.tf32 else order_of(gemm)
+    order = TAP_BY_TAP if gemm is original and problem.dtype.itemsize == 2 else order_of(gemm)
     channels, widest = gemm.source.shape[2], layouts.row_length(problem.dtype)
     # Where the last K block is ragged at either width, the wider takes fewer loads.
     block_k = widest if channels > widest and channels % (widest // 2) else layouts.strip_width(channels, problem.dtype)

@@ -226,8 +226,11 @@ def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.ten
         flag = job.nan_flags + gl.program_id(0) + row * 0
         gl.store(flag, 1, (row_sums != row_sums) & (row < job.filters))
     channel = g * job.store.CHANNELS + row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
-    values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
-    values = narrowed(values, job.result.base.dtype.element_ty)
+    if job.result.base.dtype.element_ty == gl.int32:  # split-K partials stay exact
+        values = acc
+    else:
+        values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
+        values = narrowed(values, job.result.base.dtype.element_ty)
     if job.result_map is None:
         gl.store(address(job.result, (split,) + index), gl.convert_layout(values, layout), mask)
     elif job.store.CHANNELS:

@@ -10,6 +10,7 @@ from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
+from tridnn.core.tensors import is_fp8
 from tridnn.kernels.epilogue import device_epilogue
 from tridnn.kernels.hopper import WgmmaTile
 from tridnn.kernels.indexing import hinted, needs_int64_index, strided, vector_length
@@ -18,6 +19,7 @@ from tridnn.ops.conv.solvers.common import im2col, layouts
 from tridnn.ops.conv.solvers.common.gemm_view import SPACE, FpropView
 from tridnn.ops.conv.solvers.common.split_k import new_partials, splitk_reduce
 from tridnn.ops.conv.solvers.common.transform_kernel import Transform, merge_into_last_axis, transform_launches
+from tridnn.ops.conv.solvers.igemm.fprop import EXACT
 from tridnn.ops.conv.solvers.sm90 import rewrites
 from tridnn.ops.conv.solvers.sm90.boxes import BoxAxis, Boxes, choose_boxes
 from tridnn.ops.conv.solvers.sm90.fprop_kernel import StoreLayout, TmaFpropJob, tma_fprop
@@ -26,6 +28,7 @@ from tridnn.ops.conv.solvers.sm90.tensor_maps import filter_map, image_map
 
 _SPLIT_MULTIPLE = 64  # channels
 _SHORT_ROW = 64  # positions
+_WIDEST_STORE = 8  # elements
 
 
 def last_tile_start(filters: int, tile: int) -> int:
@@ -68,7 +71,9 @@ class PreparedFprop:
     ) -> PreparedFprop:
         _, groups, channels = gemm.source.shape[:3]
         # WGMMA can transpose only 16-bit operands.
-        can_transpose = not gemm.tf32 and (groups == 1 or channels % block_k == 0) and gemm.weights.shape[0] > 1
+        can_transpose = (
+            gemm.source.dtype.itemsize == 2 and (groups == 1 or channels % block_k == 0) and gemm.weights.shape[0] > 1
+        )
         transposed = can_transpose and layouts.is_tma_ready_filter(gemm.weights.permute(2, 1, 0, *SPACE))
         source = transforms.image(gemm.source, block_k)
         weights = gemm.weights if transposed else transforms.filter(gemm.weights, block_k)
@@ -98,7 +103,8 @@ class PreparedFprop:
     def may_leak(self) -> bool:
         """Whether real data meets structural zeros. A K block that overhangs its group reads the next one's."""
         _, groups, channels = self.gemm.source.shape[:3]
-        return self.gemm.has_structural_zeros or (groups > 1 and channels % self.block_k > 0)
+        has_zeros = self.gemm.has_structural_zeros or (groups > 1 and channels % self.block_k > 0)
+        return has_zeros and self.gemm.source.dtype.is_floating_point
 
     def programs(self, config: FpropConfig, target: Target) -> int:
         """Sizes the persistent grid. Stride phases differ in work, so the count is coprime to theirs."""
@@ -125,7 +131,7 @@ class PreparedFprop:
         if self.nhwc_result and (config.splits == 1 or config.unsplit):
             scratch.append(self.nhwc_result)
             launches += transform_launches([Transform(self.nhwc_result, self.gemm.result)], target)
-        order = (self.order, config.splits, config.unsplit) if config.splits > 1 else self.order
+        order = (self.order, config.splits, config.unsplit) if config.splits > 1 and self.order != EXACT else self.order
         return with_pdl(Schedule(launches, order, scratch), problem, len(self.transforms))
 
     @property
@@ -134,8 +140,8 @@ class PreparedFprop:
         return replace(self, gemm=replace(self.gemm, result=self.nhwc_result or self.gemm.result))
 
     def split_size(self, splits: int) -> int:
-        """The extent of one split along `split_dim`."""
-        multiple = _SPLIT_MULTIPLE if self.split_dim == 2 else 1
+        """The extent of one split along `split_dim`. A K block must not reach into the next."""
+        multiple = max(_SPLIT_MULTIPLE, self.block_k) if self.split_dim == 2 else 1
         return round_up(cdiv(self.gemm.weights.shape[self.split_dim], splits), multiple)
 
     def pieces(self, config: FpropConfig) -> list[tuple[PreparedFprop, FpropConfig]]:
@@ -148,7 +154,9 @@ class PreparedFprop:
     def tile(self, config: FpropConfig) -> WgmmaTile:
         gemm = self.gemm
         itemsize = max(gemm.result.dtype.itemsize, gemm.epilogue.get("residual", gemm.result).dtype.itemsize)
-        return WgmmaTile(config.block_m, config.block_n, 4 if config.splits > 1 else itemsize)
+        return WgmmaTile(
+            config.block_m, config.block_n, 4 if config.splits > 1 else itemsize, is_fp8(gemm.source.dtype)
+        )
 
     def boxes(self, config: FpropConfig) -> Boxes:
         gemm = self.gemm
@@ -182,7 +190,7 @@ def _scatters(gemm: FpropView, block_k: int) -> bool:
 
 def _store_layout(prepared: PreparedFprop, config: FpropConfig, result: View, boxes: Boxes) -> StoreLayout:
     """Chooses how threads store a tile of `result`, which is [splits, N, G, K, D, H, W]."""
-    gemm, channels, widest = prepared.gemm, result.shape[3], vector_length(result)
+    gemm, channels, widest = prepared.gemm, result.shape[3], min(vector_length(result), _WIDEST_STORE)
     is_blocked = gemm.block != (1, 1, 1)
     along_pixels = result.strides[3] != 1 or gemm.weights.shape[0] < 8
     if not along_pixels:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from tridnn.core.target import Target
 from tridnn.kernels.indexing import INT32_INDEX_LIMIT
+from tridnn.kernels.sums import LONGEST_INT32_SUM
 from tridnn.ops.conv.problem import ConvProblem
 
 
@@ -11,8 +14,12 @@ def sm90_refusal(problem: ConvProblem, target: Target) -> str | None:
     geometry = problem.geometry
     if not target.is_hopper:
         return f"it needs Hopper (sm_90), and the target is {target.arch}"
-    if problem.dtype.itemsize != 2 and not problem.tf32:
-        return "WGMMA takes fp16, bf16 and TF32 only"
+    if problem.dtype.itemsize > 2 and not problem.tf32:
+        return "WGMMA takes 8 bits, fp16, bf16 and TF32 only"
+    if problem.dtype == torch.int8 and problem.terms > LONGEST_INT32_SUM:
+        return "so long a sum could overflow its 32 bits"
+    if problem.dtype.is_floating_point and problem.result.dtype == torch.int8:
+        return "an int8 result would hide the NaNs that it has to repair"
     if any(spec.dtype.itemsize > 4 for spec in (*problem.inputs.values(), *problem.outputs.values())):
         return "its tiles have no room for fp64 operands"
     if geometry.padding_mode != "zeros":

@@ -1,0 +1,95 @@
+"""The layers of a quantised model. Each convolution has its batch norm, residual and activation in its epilogue."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tridnn.core.tensors import EIGHT_BIT_NAMES, rounded_to
+from tridnn.dropin.quantization.calibration import weight_scales
+from tridnn.ops.conv.eager import along_first
+from tridnn.ops.conv.functional import conv_bias_activation, scaled_conv
+from tridnn.ops.quantize.op import QUANTIZE, Inputs, Quantize
+
+
+class Scaled(NamedTuple):
+    """What passes between 8-bit layers. A real value is the stored one times the scale."""
+
+    values: Tensor
+    scale: Tensor
+
+
+class FoldedConv(nn.Module):
+    """A convolution in the model's own dtype."""
+
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, name: str, conv: Any, scale: Tensor | None, bias: Tensor | None, activation: str | None) -> None:
+        super().__init__()
+        self.name = name  # of the convolution in the original model
+        self.refusal: str | None = None  # why it is not in 8 bits
+        self.settings = {key: getattr(conv, key) for key in ("stride", "padding", "dilation", "groups")}
+        self.settings["activation"] = activation
+        for key, tensor in {"weight": conv.weight.detach(), "scale": scale, "bias": bias}.items():
+            self.register_buffer(key, tensor)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return conv_bias_activation(x, self.weight, self.bias, scale=self.scale, residual=residual, **self.settings)
+
+
+class Quantizer(nn.Module):
+    """Rounds the input of the first of a run of 8-bit layers."""
+
+    scale: Tensor
+
+    def __init__(self, scale: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.register_buffer("scale", scale)
+
+    def forward(self, x: Tensor) -> Scaled:
+        return Scaled(QUANTIZE(Inputs(x.detach(), self.scale), Quantize(self.dtype))[0], self.scale)
+
+
+class ScaledConv(nn.Module):
+    """A convolution in 8 bits. With an `output_scale` it writes 8 bits too."""
+
+    weight_scale: Tensor
+    bias: Tensor | None
+    output_scale: Tensor | None
+    error: Tensor
+
+    def __init__(self, folded: FoldedConv, dtype: torch.dtype, output_scale: Tensor | None) -> None:
+        super().__init__()
+        self.name, self.settings, self.dtype, self.wide_dtype = folded.name, folded.settings, dtype, folded.weight.dtype
+        # `load_state_dict` would convert one 8-bit type to another in silence, so the type is in the key.
+        self._weight_key = f"weight_{EIGHT_BIT_NAMES[dtype]}"
+        scales = weight_scales(folded.weight, dtype)
+        weight = rounded_to(folded.weight.float() / along_first(scales, folded.weight.dim()), dtype)
+        self.register_buffer(self._weight_key, weight)
+        self.register_buffer("weight_scale", scales if folded.scale is None else scales * folded.scale)
+        self.register_buffer("bias", folded.bias)
+        self.register_buffer("output_scale", output_scale)
+        self.register_buffer("error", scales.new_zeros(()))
+
+    def forward(self, x: Scaled, residual: Scaled | Tensor | None = None) -> Scaled | Tensor:
+        residual, residual_scale = residual if isinstance(residual, Scaled) else (residual, None)
+        device, output_scale = x.values.device.type, self.output_scale
+        wide_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.wide_dtype
+        y = scaled_conv(
+            x.values,
+            getattr(self, self._weight_key),
+            x.scale,
+            self.weight_scale,
+            self.bias,
+            residual=residual,
+            residual_scale=residual_scale,
+            out_dtype=wide_dtype if output_scale is None else self.dtype,
+            output_scale=output_scale,
+            **self.settings,
+        )
+        return y if output_scale is None else Scaled(y, output_scale)

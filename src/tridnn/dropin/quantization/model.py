@@ -1,0 +1,192 @@
+"""The steps of `quantize`: trace, fold, calibrate, choose the layers, and measure their errors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from tridnn.core import compat
+from tridnn.core.errors import InvalidArgumentError, NoSolverError
+from tridnn.core.tensors import ALL_DTYPE_NAMES, EIGHT_BIT_NAMES
+from tridnn.dropin.conversion import convert
+from tridnn.dropin.quantization import chaining, folding
+from tridnn.dropin.quantization.calibration import Histogram
+from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, Scaled, ScaledConv
+from tridnn.runtime.devices import target_of
+
+Hook = Callable[[Any, tuple[Tensor, ...], Tensor], None]
+
+
+class LayerRow(NamedTuple):
+    name: str  # of the convolution in the original model
+    dtype: torch.dtype  # of what it multiplies
+    error: float | None  # that it adds on the calibration batches, as a fraction of its output's root mean square
+    refusal: str | None  # why it is not in 8 bits
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """A row for each convolution. It prints as a table."""
+
+    layers: tuple[LayerRow, ...]
+
+    def __repr__(self) -> str:
+        width = max((len(row.name) for row in self.layers), default=0)
+        lines = [f"{sum(not row.refusal for row in self.layers)} of {len(self.layers)} convolutions run in 8 bits"]
+        for name, dtype, error, refusal in self.layers:
+            lines.append(f"{name:{width}}  {ALL_DTYPE_NAMES[dtype]}  {refusal or f'error {error:.2%}'}")
+        return "\n".join(lines)
+
+
+class QuantizedModel(nn.Module):
+    """What `quantize` returns."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *arguments: object, **keywords: object) -> Any:
+        return self.model(*arguments, **keywords)
+
+    def report(self) -> QuantizationReport:
+        """Each convolution's dtype, and its error or why it is not in 8 bits."""
+        rows = []
+        for layer in self.modules():
+            if isinstance(layer, ScaledConv):
+                rows.append(LayerRow(layer.name, layer.dtype, float(layer.error), None))
+            elif isinstance(layer, FoldedConv):
+                rows.append(LayerRow(layer.name, layer.weight.dtype, None, layer.refusal))
+        return QuantizationReport(tuple(rows))
+
+
+def quantize(
+    model: nn.Module,
+    calibration_batches: Iterable[object],
+    dtype: torch.dtype = torch.int8,
+    *,
+    keep: Collection[str] = (),
+) -> QuantizedModel:
+    """Returns a copy of `model` for inference, whose convolutions run in 8 bits where they gain by it.
+
+    calibration_batches: typical inputs. Each is a tensor, a tuple of arguments or a dict of keyword arguments.
+    dtype: torch.int8, torch.float8_e4m3fn or torch.float8_e5m2.
+    keep: the names of layers or blocks that stay in the model's own dtype.
+    """
+    batches = [calibration_batches] if isinstance(calibration_batches, Tensor) else list(calibration_batches)
+    keep = [keep] if isinstance(keep, str) else keep
+    _check_arguments(model, batches, dtype, keep)
+    with torch.inference_mode(False), torch.no_grad():
+        model = _folded(model, batches[0], keep)
+        graphs = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
+        layers = [layer for graph in graphs for layer in chaining.folded_layers(graph).values()]
+        histograms = _calibrate(model, layers, batches)
+        twins: dict[FoldedConv, tuple[Quantizer, ScaledConv]] = {}
+        choices = {graph: chaining.choose(graph) for graph in graphs}
+        for chosen in choices.values():
+            for node, layer in chosen.items():
+                input_scale, output_scale = (each.scale(dtype).to(layer.weight.device) for each in histograms[layer])
+                scaled = ScaledConv(layer, dtype, output_scale if chaining.passes_8_bits(node, chosen) else None)
+                twins[layer] = Quantizer(input_scale, dtype), scaled
+        _measure_errors(model, twins, batches)
+        for graph, chosen in choices.items():
+            chaining.rewire(graph, {node: twins[layer] for node, layer in chosen.items()})
+    return QuantizedModel(convert(model)).eval().requires_grad_(False)
+
+
+def _check_arguments(model: nn.Module, batches: Sequence[object], dtype: torch.dtype, keep: Collection[str]) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidArgumentError(f"quantize takes a torch.nn.Module, not a {type(model).__name__}")
+    if dtype not in EIGHT_BIT_NAMES:
+        raise InvalidArgumentError(f"dtype must be one of {', '.join(map(str, EIGHT_BIT_NAMES))}, not {dtype!r}")
+    if not batches:
+        raise InvalidArgumentError("quantize needs at least one calibration batch")
+    if unknown := set(keep) - dict(model.named_modules(remove_duplicate=False)).keys():
+        raise InvalidArgumentError(f"keep names {min(unknown)!r}, and the model has no such layer")
+    for device in {parameter.device for parameter in model.parameters()}:
+        if refusal := target_of(device).dtype_refusal(dtype):
+            raise NoSolverError(refusal)
+
+
+def _run(model: nn.Module, batch: Any) -> Any:
+    """On copies of the tensors, since each batch runs several times and a model may write to its input."""
+
+    def copied(value: object) -> object:
+        return value.clone() if isinstance(value, Tensor) else value
+
+    if isinstance(batch, Mapping):
+        return model(**{name: copied(value) for name, value in batch.items()})
+    return model(*map(copied, batch if isinstance(batch, tuple | list) else [batch]))
+
+
+def _folded(original: nn.Module, batch: object, keep: Collection[str]) -> nn.Module:
+    """A trace can be wrong in silence, so it has to give the model's own results. If not, each layer stands alone."""
+    model = copy.deepcopy(original).eval()
+    expected = _tensors_in(_run(model, batch))
+    try:
+        model = folding.traced(model, keep, whole=True)
+        with folding.watching_additions(model) as broadcasts:
+            torch.testing.assert_close(_tensors_in(_run(model, batch)), expected, rtol=1e-2, atol=1e-4, equal_nan=True)
+    except (AssertionError, AttributeError, TypeError):
+        model, broadcasts = folding.traced(copy.deepcopy(original).eval(), keep, whole=False), set()
+        try:
+            _run(model, batch)
+        except AttributeError as error:
+            raise InvalidArgumentError(f"the model looks into a layer: name that layer in `keep` ({error})") from error
+    folding.fold_convolutions(model, broadcasts, keep)
+    return model
+
+
+def _tensors_in(result: object) -> list[Tensor]:
+    return [leaf for leaf in compat.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _watch(model: nn.Module, layers: Iterable[nn.Module], hook: Hook, batches: Sequence[object]) -> None:
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(hook))
+        for batch in batches:
+            _run(model, batch)
+
+
+def _calibrate(
+    model: nn.Module, layers: Sequence[FoldedConv], batches: Sequence[object]
+) -> dict[FoldedConv, tuple[Histogram, Histogram]]:
+    """The histograms of each layer's input and output. A layer that did not run gets a refusal."""
+    histograms: dict[FoldedConv, tuple[Histogram, Histogram]] = {}
+
+    def observe(layer: FoldedConv, inputs: tuple[Tensor, ...], y: Tensor) -> None:
+        for histogram, values in zip(
+            histograms.setdefault(layer, (Histogram(), Histogram())), (inputs[0], y), strict=True
+        ):
+            histogram.add(values)
+            if not histogram.is_finite:
+                raise InvalidArgumentError(f"a calibration batch brings a NaN or an infinity to {layer.name!r}")
+
+    _watch(model, layers, observe, batches)
+    for layer in layers:
+        if layer not in histograms:
+            layer.refusal = "no calibration batch reached it"
+    return histograms
+
+
+def _measure_errors(
+    model: nn.Module, twins: Mapping[FoldedConv, tuple[Quantizer, ScaledConv]], batches: Sequence[object]
+) -> None:
+    """Runs each 8-bit layer beside its wide twin, on the twin's input. So no layer bears the errors of those before."""
+    squares = {layer: torch.zeros(2, dtype=torch.float64, device=layer.weight.device) for layer in twins}
+
+    def compare(layer: FoldedConv, inputs: tuple[Tensor, ...], expected: Tensor) -> None:
+        quantizer, scaled = twins[layer]
+        y = scaled(quantizer(inputs[0]), *inputs[1:])
+        y = y.values.float() * y.scale if isinstance(y, Scaled) else y.float()
+        squares[layer] += torch.stack([(y - expected).square().sum(), expected.float().square().sum()])
+
+    _watch(model, twins, compare, batches)
+    for layer, (error, signal) in squares.items():
+        twins[layer][1].error.copy_((error / signal.clamp(min=1e-30)).sqrt())
