@@ -95,7 +95,7 @@ def compare(name, logits, expected):
     top1, top5 = (int((logits.topk(k).indices == best).sum()) for k in (1, 5))
     count = len(expected)
     print(
-        f"{name:5} {cosine.mean():11.4f} {cosine.min():6.4f} {error:10.1%} {top1:6}/{count} {top5:5}/{count}",
+        f"{name:17} {cosine.mean():11.4f} {cosine.min():6.4f} {error:10.1%} {top1:6}/{count} {top5:5}/{count}",
         flush=True,
     )
 
@@ -111,14 +111,15 @@ def main():
     model = pretrained().to(device, memory_format=torch.channels_last)
     calibration, images = (crops(arguments.crops, seed).to(device).split(4) for seed in (0, 1))
     expected = torch.cat([*map(model, images)])
-    print("type  mean cosine  least  rms error  same top 1  in top 5   (logits less their mean, against fp32)")
+    print(f"{'':17} mean cosine  least  rms error  same top 1  in top 5   (logits less their mean, against fp32)")
     narrow = copy.deepcopy(model).bfloat16()
     compare("bf16", torch.cat([narrow(batch.bfloat16()) for batch in images]), expected)
     for name in arguments.dtype:
-        quantized = tridnn.quantize(model, calibration, dtype=EIGHT_BIT_DTYPES[name])
-        compare(name, torch.cat([*map(quantized, images)]), expected)
-        if arguments.layers:
-            print(quantized.report())
+        for keep in ([], ["layer1.0"]):  # these weights are most sensitive in their first block
+            quantized = tridnn.quantize(model, calibration, dtype=EIGHT_BIT_DTYPES[name], keep=keep)
+            compare(" but ".join([name, *keep]), torch.cat([*map(quantized, images)]), expected)
+            if arguments.layers and not keep:
+                print(quantized.report())
 
 
 if __name__ == "__main__":

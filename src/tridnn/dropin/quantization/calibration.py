@@ -45,3 +45,22 @@ class Histogram:
         scales = unclipped * values.new_tensor(_CLIPS)[:, None]
         errors = (rounded_to(values / scales, dtype) * scales - values).square() * self._counts[bins]
         return scales[errors.sum(1).argmin(), 0].float()
+
+
+class Observer:
+    """What calibration learns of one convolution."""
+
+    def __init__(self, rank: int) -> None:
+        self.input, self.output = Histogram(), Histogram()
+        self._channel_dim = -1 - rank
+        self._batch_means: list[Tensor] = []
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        self.input.add(x)
+        self.output.add(y)
+        self._batch_means.append(x.movedim(self._channel_dim, 0).flatten(1).mean(1, dtype=torch.float32))
+
+    def mean_response(self, weight: Tensor, groups: int) -> Tensor:
+        """What each filter gives on the mean input."""
+        means = torch.stack(self._batch_means).mean(0).unflatten(0, (groups, 1, -1))
+        return (weight.flatten(2).sum(2).unflatten(0, (groups, -1)) * means).sum(2).flatten()

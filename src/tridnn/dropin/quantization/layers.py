@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tridnn.core.tensors import EIGHT_BIT_NAMES, rounded_to
-from tridnn.dropin.quantization.calibration import weight_scales
+from tridnn.dropin.quantization.calibration import Observer, weight_scales
 from tridnn.ops.conv.eager import along_first
 from tridnn.ops.conv.functional import conv_bias_activation, scaled_conv
 from tridnn.ops.quantize.op import QUANTIZE, Inputs, Quantize
@@ -56,24 +56,30 @@ class Quantizer(nn.Module):
 
 
 class ScaledConv(nn.Module):
-    """A convolution in 8 bits. With an `output_scale` it writes 8 bits too."""
+    """A convolution in 8 bits. With an `output_scale` it writes 8 bits too.
+
+    After a ReLU the input has a mean, so the weights' rounding errors shift each output channel. The bias undoes that.
+    """
 
     weight_scale: Tensor
-    bias: Tensor | None
+    bias: Tensor
     output_scale: Tensor | None
     error: Tensor
 
-    def __init__(self, folded: FoldedConv, dtype: torch.dtype, output_scale: Tensor | None) -> None:
+    def __init__(self, folded: FoldedConv, observer: Observer, dtype: torch.dtype, writes_8_bits: bool) -> None:
         super().__init__()
         self.name, self.settings, self.dtype, self.wide_dtype = folded.name, folded.settings, dtype, folded.weight.dtype
         # `load_state_dict` would convert one 8-bit type to another in silence, so the type is in the key.
         self._weight_key = f"weight_{EIGHT_BIT_NAMES[dtype]}"
         scales = weight_scales(folded.weight, dtype)
-        weight = rounded_to(folded.weight.float() / along_first(scales, folded.weight.dim()), dtype)
+        unrounded = folded.weight.float() / along_first(scales, folded.weight.dim())
+        weight = rounded_to(unrounded, dtype)
+        scales = scales if folded.scale is None else scales * folded.scale
+        shift = observer.mean_response(weight.float() - unrounded, self.settings["groups"]) * scales
         self.register_buffer(self._weight_key, weight)
-        self.register_buffer("weight_scale", scales if folded.scale is None else scales * folded.scale)
-        self.register_buffer("bias", folded.bias)
-        self.register_buffer("output_scale", output_scale)
+        self.register_buffer("weight_scale", scales)
+        self.register_buffer("bias", -shift if folded.bias is None else folded.bias - shift)
+        self.register_buffer("output_scale", observer.output.scale(dtype).to(scales.device) if writes_8_bits else None)
         self.register_buffer("error", scales.new_zeros(()))
 
     def forward(self, x: Scaled, residual: Scaled | Tensor | None = None) -> Scaled | Tensor:

@@ -16,7 +16,7 @@ from tridnn.core.errors import InvalidArgumentError, NoSolverError
 from tridnn.core.tensors import ALL_DTYPE_NAMES, EIGHT_BIT_NAMES
 from tridnn.dropin.conversion import convert
 from tridnn.dropin.quantization import chaining, folding
-from tridnn.dropin.quantization.calibration import Histogram
+from tridnn.dropin.quantization.calibration import Observer
 from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, Scaled, ScaledConv
 from tridnn.runtime.devices import target_of
 
@@ -85,14 +85,14 @@ def quantize(
         model = _folded(model, batches[0], keep)
         graphs = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
         layers = [layer for graph in graphs for layer in chaining.folded_layers(graph).values()]
-        histograms = _calibrate(model, layers, batches)
+        observers = _calibrate(model, layers, batches)
         twins: dict[FoldedConv, tuple[Quantizer, ScaledConv]] = {}
         choices = {graph: chaining.choose(graph) for graph in graphs}
         for chosen in choices.values():
             for node, layer in chosen.items():
-                input_scale, output_scale = (each.scale(dtype).to(layer.weight.device) for each in histograms[layer])
-                scaled = ScaledConv(layer, dtype, output_scale if chaining.passes_8_bits(node, chosen) else None)
-                twins[layer] = Quantizer(input_scale, dtype), scaled
+                quantizer = Quantizer(observers[layer].input.scale(dtype).to(layer.weight.device), dtype)
+                scaled = ScaledConv(layer, observers[layer], dtype, chaining.passes_8_bits(node, chosen))
+                twins[layer] = quantizer, scaled
         _measure_errors(model, twins, batches)
         for graph, chosen in choices.items():
             chaining.rewire(graph, {node: twins[layer] for node, layer in chosen.items()})
@@ -154,25 +154,22 @@ def _watch(model: nn.Module, layers: Iterable[nn.Module], hook: Hook, batches: S
             _run(model, batch)
 
 
-def _calibrate(
-    model: nn.Module, layers: Sequence[FoldedConv], batches: Sequence[object]
-) -> dict[FoldedConv, tuple[Histogram, Histogram]]:
-    """The histograms of each layer's input and output. A layer that did not run gets a refusal."""
-    histograms: dict[FoldedConv, tuple[Histogram, Histogram]] = {}
+def _calibrate(model: nn.Module, layers: Sequence[FoldedConv], batches: Sequence[object]) -> dict[FoldedConv, Observer]:
+    """A layer that does not run gets a refusal, and no observer."""
+    observers: dict[FoldedConv, Observer] = {}
 
     def observe(layer: FoldedConv, inputs: tuple[Tensor, ...], y: Tensor) -> None:
-        for histogram, values in zip(
-            histograms.setdefault(layer, (Histogram(), Histogram())), (inputs[0], y), strict=True
-        ):
-            histogram.add(values)
-            if not histogram.is_finite:
+        if y.numel():
+            observer = observers.setdefault(layer, Observer(rank=layer.weight.dim() - 2))
+            observer.add(inputs[0], y)
+            if not (observer.input.is_finite and observer.output.is_finite):
                 raise InvalidArgumentError(f"a calibration batch brings a NaN or an infinity to {layer.name!r}")
 
     _watch(model, layers, observe, batches)
     for layer in layers:
-        if layer not in histograms:
+        if layer not in observers:
             layer.refusal = "no calibration batch reached it"
-    return histograms
+    return observers
 
 
 def _measure_errors(
