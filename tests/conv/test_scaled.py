@@ -11,10 +11,13 @@ from support.compiling import compile_schedule, uses_matrix_units
 from support.conformance import verify_each_solver
 from support.hopper import SMALL_HOPPER, emulate
 from support.solving import runnable
-from tridnn.core import registry
-from tridnn.core.problem import Problem
+from tridnn.core.options import Options
+from tridnn.core.problem import Candidate, Problem
+from tridnn.core.target import Target
 from tridnn.core.tensors import rounded_to
 from tridnn.formats.miopen import problems_in
+from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm
+from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile
 from tridnn.ops.conv.solvers.sm90 import cost_model
 from tridnn.planner.choice import choose
 from tridnn.runtime.plan import Plan
@@ -85,12 +88,11 @@ def test_a_sum_past_2_24_is_exact_across_splits(monkeypatch):
 @pytest.mark.interpreter
 def test_a_sum_past_2_31_does_not_wrap():
     problem = Problem.parse(f"conv forward int8 x=1x{2**17}x1:last w=1x{2**17}x1 y=1x1x1:fp32")
-    (candidate, *_) = candidates = runnable(problem, "sm_90")
-    assert {each.solver for each in candidates} == {"implicit_gemm"}
-    config = type(candidate.config)(16, 16, 2**14)  # few steps, for the interpreter
-    schedule = registry.first_solver(problem, SMALL_HOPPER).schedule(problem, SMALL_HOPPER, config)
+    assert {each.solver for each in runnable(problem, "sm_90")} == {ImplicitGemm.name}
+    config = IgemmTile(16, 16, 2**14)  # few steps, for the interpreter
+    schedule = ImplicitGemm().schedule(problem, SMALL_HOPPER, config)
     x = torch.full((1, 2**17, 1), -128, dtype=torch.int8)
-    assert Plan(problem, type(candidate)(candidate.solver, config, schedule), CPU).run(x, x.clone()).item() == 2**31
+    assert Plan(problem, Candidate(ImplicitGemm.name, config, schedule), CPU).run(x, x.clone()).item() == 2**31
 
 
 @pytest.mark.interpreter
@@ -196,9 +198,8 @@ def test_from_tensors_poses_the_problem_of_a_call():
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_a_gpu_without_fp8_says_so(arch):
-    target = type(SMALL_HOPPER).named(arch)
-    with pytest.raises(tridnn.TridnnError, match=f"{arch} has no torch.float8_e4m3fn"):
-        choose(LAYERS[1], target, tridnn.report().options)
+    with pytest.raises(tridnn.TridnnError, match=f"no torch.float8_e4m3fn on {arch}"):
+        choose(LAYERS[1], Target.named(arch), Options())
     assert runnable(LAYERS[0], arch)
 
 
@@ -239,6 +240,11 @@ def test_8_bits_reach_the_matrix_units(dtype, arch, instruction):
     assert uses_matrix_units(assembly) and re.search(instruction, assembly[0])
 
 
+@pytest.mark.offline
+def test_narrow_groups_compile_with_their_repair():
+    assert len(compile_schedule(runnable(LAYERS[3], "sm_90")[0].schedule, "sm_90")) > 1
+
+
 def skip_without(dtype):
     if dtype != "int8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8")
@@ -253,13 +259,13 @@ def test_each_tile_on_the_gpu(dtype, monkeypatch):
     layer = f"{dtype} x=37x256x23x21:last w=320x256x3x3:last padding=1 activation=relu"
     problem = scaled(layer, 320, residual="37x320x23x21:last")
     tiles = {(each.solver, each.config.block_m, each.config.block_n): each for each in reversed(runnable(problem))}
-    wanted = [("tma", 128, 256), ("tma", 128, 128), ("tma", 64, 128), ("implicit_gemm", 128, 64)]
+    wanted = [("tma", 128, 256), ("tma", 128, 128), ("tma", 64, 128), ("implicit_gemm", 128, 128)]
     check(problem, [tiles[each] for each in wanted if each in tiles], GPU)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("problem", LAYERS[2:5], ids=str)
-def test_rewritten_layers_on_the_gpu(problem):
+@pytest.mark.parametrize("problem", [*LAYERS[2:5], scaled("int8 x=1x1280x8x8:last w=64x1280x3x3:last", 64)], ids=str)
+def test_rewritten_and_split_layers_on_the_gpu(problem):
     skip_without(problem.precision)
     check(problem, runnable(problem)[:1], GPU)
 

@@ -35,7 +35,8 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.blocks, self.head = conv_norm(3, 32, 3), nn.Sequential(Block(), Block()), nn.Linear(32, 10)
+        self.stem, self.blocks = conv_norm(3, 32, 3), nn.Sequential(Block(), Block())
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(32, 10))
 
     def features(self, x):
         return self.blocks(self.stem(x).relu())
@@ -145,6 +146,7 @@ def changes_its_input(self, x):
     ],
     ids=["in place", "broadcast", "group norm", "wide reader", "twice", "untraceable", "traced wrongly"],
 )
+@pytest.mark.filterwarnings("ignore:the model's trace")
 def test_awkward_models(function):
     model = Written(function)
     quantized = tridnn.quantize(model, batches(32))

@@ -45,10 +45,10 @@ class Target:
         return self.capability >= 80 or self.arch == "gfx942"
 
     def dtype_refusal(self, dtype: torch.dtype) -> str | None:
-        """Only fp8 can be missing. That of gfx942 is another format, with no negative zero."""
-        has_fp8 = self.capability >= 89 or self.arch.startswith(("gfx95", "gfx12", "interpreter"))
+        """Only fp8 can be missing. gfx942's is another format, and on gfx12's the compiler of Triton 3.6 can crash."""
+        has_fp8 = self.capability >= 89 or self.arch.startswith(("gfx95", "interpreter"))
         if is_fp8(dtype) and not has_fp8:
-            return f"{self.arch} has no {dtype}: fp8 needs sm_89, gfx950, gfx12 or later, and int8 runs on any GPU"
+            return f"there is no {dtype} on {self.arch}: fp8 needs sm_89 or later, or gfx950. int8 runs on any GPU"
         return None
 
     def nominal(self) -> Target:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, ScaledConv
+from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, QuantizedConv
 
 _LEAST_CHANNELS = 32  # of a group, in and out: the depth of an 8-bit MMA
 
@@ -38,7 +38,7 @@ def passes_8_bits(node: Any, chosen: Mapping[fx.Node, object]) -> bool:
     return node in chosen and all(user in chosen for user in node.users)
 
 
-def rewire(module: fx.GraphModule, chosen: Mapping[fx.Node, tuple[Quantizer, ScaledConv]]) -> None:
+def rewire(module: fx.GraphModule, chosen: Mapping[fx.Node, tuple[Quantizer, QuantizedConv]]) -> None:
     """Puts in the 8-bit layers, and their quantizers where the input is wide."""
     graph, layers = module.graph, folded_layers(module)
     rounded: dict[Any, Any] = {}  # each wide tensor's 8-bit copy, while nothing can have changed the tensor

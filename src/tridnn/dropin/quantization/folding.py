@@ -140,21 +140,20 @@ def fold_convolutions(model: nn.Module, broadcasts: set[fx.Node], keep: Collecti
 
 def _fold_graph(module: fx.GraphModule, broadcasts: set[fx.Node]) -> None:
     graph, names = module.graph, module.meta.pop(_NAMES)
-    flow = _InferenceDataflow(module, _call_layers_as_values(module), broadcasts)
+    layers = _call_layers_as_values(graph)
+    flow = _InferenceDataflow(module, layers, broadcasts)
     free_names = (name for count in itertools.count() if not hasattr(module, name := f"fused{count}"))
     for chain in match(list(graph.nodes), flow):
         if chain.roles[0] is Role.CONVOLUTION:
             _replace(module, chain, names, next(free_names))
-    for node in graph.find_nodes(op="get_attr"):
-        if not node.users:
-            graph.erase_node(node)
+    _call_layers_by_name(graph, layers)
     module.delete_all_unused_submodules()
     module.recompile()
 
 
-def _call_layers_as_values(module: fx.GraphModule) -> list[fx.Node]:
+def _call_layers_as_values(graph: fx.Graph) -> list[fx.Node]:
     """Gives layer calls the form that a block's trace has. Returns the nodes of the layers."""
-    graph, calls = module.graph, module.graph.find_nodes(op="call_module")
+    calls = graph.find_nodes(op="call_module")
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         layers = {target: graph.create_node("get_attr", target) for target in dict.fromkeys(n.target for n in calls)}
     for node in calls:
@@ -162,6 +161,16 @@ def _call_layers_as_values(module: fx.GraphModule) -> list[fx.Node]:
             node.replace_all_uses_with(graph.call_method("__call__", (layers[node.target], *node.args), node.kwargs))
         graph.erase_node(node)
     return list(layers.values())
+
+
+def _call_layers_by_name(graph: fx.Graph, layers: Sequence[fx.Node]) -> None:
+    """Undoes that. FX takes the children of any other layer for unused."""
+    for layer in layers:
+        for node in list(layer.users):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_module(str(layer.target), node.args[1:], node.kwargs))
+            graph.erase_node(node)
+        graph.erase_node(layer)
 
 
 def _replace(module: fx.GraphModule, chain: Chain[fx.Node], names: dict[str, str], new_name: str) -> None:

@@ -55,7 +55,7 @@ class Quantizer(nn.Module):
         return Scaled(QUANTIZE(Inputs(x.detach(), self.scale), Quantize(self.dtype))[0], self.scale)
 
 
-class ScaledConv(nn.Module):
+class QuantizedConv(nn.Module):
     """A convolution in 8 bits. With an `output_scale` it writes 8 bits too.
 
     After a ReLU the input has a mean, so the weights' rounding errors shift each output channel. The bias undoes that.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from tridnn.core.tensors import ALL_DTYPE_NAMES, EIGHT_BIT_NAMES
 from tridnn.dropin.conversion import convert
 from tridnn.dropin.quantization import chaining, folding
 from tridnn.dropin.quantization.calibration import Observer
-from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, Scaled, ScaledConv
+from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, Scaled, QuantizedConv
 from tridnn.runtime.devices import target_of
 
 Hook = Callable[[Any, tuple[Tensor, ...], Tensor], None]
@@ -58,7 +59,7 @@ class QuantizedModel(nn.Module):
         """Each convolution's dtype, and its error or why it is not in 8 bits."""
         rows = []
         for layer in self.modules():
-            if isinstance(layer, ScaledConv):
+            if isinstance(layer, QuantizedConv):
                 rows.append(LayerRow(layer.name, layer.dtype, float(layer.error), None))
             elif isinstance(layer, FoldedConv):
                 rows.append(LayerRow(layer.name, layer.weight.dtype, None, layer.refusal))
@@ -86,12 +87,12 @@ def quantize(
         graphs = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
         layers = [layer for graph in graphs for layer in chaining.folded_layers(graph).values()]
         observers = _calibrate(model, layers, batches)
-        twins: dict[FoldedConv, tuple[Quantizer, ScaledConv]] = {}
+        twins: dict[FoldedConv, tuple[Quantizer, QuantizedConv]] = {}
         choices = {graph: chaining.choose(graph) for graph in graphs}
         for chosen in choices.values():
             for node, layer in chosen.items():
                 quantizer = Quantizer(observers[layer].input.scale(dtype).to(layer.weight.device), dtype)
-                scaled = ScaledConv(layer, observers[layer], dtype, chaining.passes_8_bits(node, chosen))
+                scaled = QuantizedConv(layer, observers[layer], dtype, chaining.passes_8_bits(node, chosen))
                 twins[layer] = quantizer, scaled
         _measure_errors(model, twins, batches)
         for graph, chosen in choices.items():
@@ -132,12 +133,13 @@ def _folded(original: nn.Module, batch: object, keep: Collection[str]) -> nn.Mod
         model = folding.traced(model, keep, whole=True)
         with folding.watching_additions(model) as broadcasts:
             torch.testing.assert_close(_tensors_in(_run(model, batch)), expected, rtol=1e-2, atol=1e-4, equal_nan=True)
-    except (AssertionError, AttributeError, TypeError):
+    except (AssertionError, AttributeError, RuntimeError, TypeError):
         model, broadcasts = folding.traced(copy.deepcopy(original).eval(), keep, whole=False), set()
         try:
             _run(model, batch)
         except AttributeError as error:
             raise InvalidArgumentError(f"the model looks into a layer: name that layer in `keep` ({error})") from error
+        warnings.warn("the model's trace gives other results, so quantize fuses no layers", stacklevel=3)
     folding.fold_convolutions(model, broadcasts, keep)
     return model
 
@@ -173,7 +175,7 @@ def _calibrate(model: nn.Module, layers: Sequence[FoldedConv], batches: Sequence
 
 
 def _measure_errors(
-    model: nn.Module, twins: Mapping[FoldedConv, tuple[Quantizer, ScaledConv]], batches: Sequence[object]
+    model: nn.Module, twins: Mapping[FoldedConv, tuple[Quantizer, QuantizedConv]], batches: Sequence[object]
 ) -> None:
     """Runs each 8-bit layer beside its wide twin, on the twin's input. So no layer bears the errors of those before."""
     squares = {layer: torch.zeros(2, dtype=torch.float64, device=layer.weight.device) for layer in twins}

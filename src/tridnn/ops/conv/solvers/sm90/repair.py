@@ -25,7 +25,7 @@ from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, WgradView
 from tridnn.ops.conv.solvers.igemm import fprop, wgrad
 from tridnn.ops.conv.solvers.igemm.fprop import FpropJob
-from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile
+from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, least_block_k
 from tridnn.ops.conv.solvers.igemm.wgrad import WgradJob
 
 _PROGRAMS_PER_SM = 4
@@ -85,7 +85,7 @@ def with_fprop_repair(schedule: Schedule, problem: ConvProblem, target: Target, 
     """Appends the repair. Its tile follows from the filter alone, so its bits depend on no batch and no config."""
     gemm = FpropView.of(problem, target)
     filters, _, channels = gemm.weights.shape[:3]
-    tile = IgemmTile(64, power_of_two(filters, 16, 64), power_of_two(channels, 16, 32))
+    tile = IgemmTile(64, power_of_two(filters, 16, 64), power_of_two(channels, least_block_k(problem.dtype), 32))
     tiles = math.prod(fprop.tile_counts(gemm, tile))
     arguments = {
         "job": fprop.fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps=False),
