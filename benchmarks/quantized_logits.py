@@ -1,6 +1,6 @@
 """How closely the logits of a quantised ResNet-50 follow the original's. It needs no GPU.
 
-    python benchmarks/quantized_logits.py [--crops 16] [--dtype int8 e4m3 e5m2] [--layers]
+    python benchmarks/quantized_logits.py [--crops 32] [--dtype int8 e4m3 e5m2] [--layers]
 
 The weights are timm/resnet50.a1_in1k (Wightman, Touvron and Jegou; Apache 2.0). The images are random crops of
 scikit-learn's two photographs: one set calibrates, and another is compared. That is no measure of ImageNet accuracy.
@@ -103,7 +103,7 @@ def compare(name, logits, expected):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--crops", type=int, default=16, help="to calibrate on, and as many again to compare")
+    parser.add_argument("--crops", type=int, default=32, help="to calibrate on, and as many again to compare")
     parser.add_argument("--dtype", nargs="+", choices=EIGHT_BIT_DTYPES, default=list(EIGHT_BIT_DTYPES))
     parser.add_argument("--layers", action="store_true", help="print each layer's error too")
     arguments = parser.parse_args()

@@ -159,7 +159,8 @@ def test_the_error_of_a_bare_layer_is_the_one_reported(conv):
     x = torch.randn(4, conv.in_channels, *[4] * (conv.weight.dim() - 2))
     quantized = tridnn.quantize(conv, x)
     assert 0 < distance(quantized, conv, x) == pytest.approx(quantized.report().layers[0].error, rel=1e-3)
-    assert quantized.report().layers[0].error < 0.02
+    assert quantized.report().layers[0].error == pytest.approx(quantized.report().error, rel=1e-3)
+    assert quantized.report().error < 0.02
 
 
 def test_the_layers_that_stay_wide():

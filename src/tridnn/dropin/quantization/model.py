@@ -36,10 +36,12 @@ class QuantizationReport:
     """A row for each convolution. It prints as a table."""
 
     layers: tuple[LayerRow, ...]
+    error: float  # of the model's outputs on the first calibration batch, as a fraction of their root mean square
 
     def __repr__(self) -> str:
         width = max((len(row.name) for row in self.layers), default=0)
-        lines = [f"{sum(not row.refusal for row in self.layers)} of {len(self.layers)} convolutions run in 8 bits"]
+        count = sum(not row.refusal for row in self.layers)
+        lines = [f"{count} of {len(self.layers)} convolutions run in 8 bits. The outputs' error is {self.error:.2%}."]
         for name, dtype, error, refusal in self.layers:
             lines.append(f"{name:{width}}  {ALL_DTYPE_NAMES[dtype]}  {refusal or f'error {error:.2%}'}")
         return "\n".join(lines)
@@ -48,9 +50,12 @@ class QuantizationReport:
 class QuantizedModel(nn.Module):
     """What `quantize` returns."""
 
-    def __init__(self, model: nn.Module) -> None:
+    error: Tensor
+
+    def __init__(self, model: nn.Module, error: Tensor) -> None:
         super().__init__()
         self.model = model
+        self.register_buffer("error", error)
 
     def forward(self, *arguments: object, **keywords: object) -> Any:
         return self.model(*arguments, **keywords)
@@ -63,7 +68,7 @@ class QuantizedModel(nn.Module):
                 rows.append(LayerRow(layer.name, layer.dtype, float(layer.error), None))
             elif isinstance(layer, FoldedConv):
                 rows.append(LayerRow(layer.name, layer.weight.dtype, None, layer.refusal))
-        return QuantizationReport(tuple(rows))
+        return QuantizationReport(tuple(rows), float(self.error))
 
 
 def quantize(
@@ -95,9 +100,12 @@ def quantize(
                 scaled = QuantizedConv(layer, observers[layer], dtype, chaining.passes_8_bits(node, chosen))
                 twins[layer] = quantizer, scaled
         _measure_errors(model, twins, batches)
+        expected = _flat_outputs(model, batches[0])
         for graph, chosen in choices.items():
             chaining.rewire(graph, {node: twins[layer] for node, layer in chosen.items()})
-    return QuantizedModel(convert(model)).eval().requires_grad_(False)
+        found = _flat_outputs(model, batches[0])
+        error = (found - expected).norm() / expected.norm() if len(found) == len(expected) else torch.tensor(torch.nan)
+    return QuantizedModel(convert(model), error).eval().requires_grad_(False)
 
 
 def _check_arguments(model: nn.Module, batches: Sequence[object], dtype: torch.dtype, keep: Collection[str]) -> None:
@@ -146,6 +154,11 @@ def _folded(original: nn.Module, batch: object, keep: Collection[str]) -> nn.Mod
 
 def _tensors_in(result: object) -> list[Tensor]:
     return [leaf for leaf in compat.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _flat_outputs(model: nn.Module, batch: object) -> Tensor:
+    outputs = [each.flatten().float().cpu() for each in _tensors_in(_run(model, batch)) if each.is_floating_point()]
+    return torch.cat(outputs) if outputs else torch.zeros(0)
 
 
 def _watch(model: nn.Module, layers: Iterable[nn.Module], hook: Hook, batches: Sequence[object]) -> None:
