@@ -272,7 +272,7 @@ def test_torchscript_compiles_a_converted_model_as_the_original(device):
     torch.jit.save(scripted := torch.jit.script(tridnn.convert(model)), file)
     assert_close(scripted(x), expected)
     assert_close(model(x), expected)
-    assert calls() == 4
+    assert calls() == 3  # the convolution, the norm and the ReLU are one
 
 
 def test_a_trace_keeps_no_setting_that_came_from_a_size(device):

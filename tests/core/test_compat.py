@@ -1,6 +1,7 @@
 """PyTorch's private names stand in one module, and each does on the installed version what we count on."""
 
 import ast
+import random
 import re
 import threading
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
@@ -66,6 +68,21 @@ def test_rules_for_strides():
     assert compat.suggests_channels_last(x) and not compat.suggests_channels_last(w)
     assert compat.conv_gives_channels_last(x, w, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     assert not compat.batch_norm_uses_vendor(x, torch.ones(4), torch.ones(4), True)
+
+
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_the_suggested_format_is_pytorchs(rank):
+    draw = random.Random(rank).choices
+    for _ in range(3000):
+        x = torch.empty_strided(draw((0, 1, 1, 1, 2, 2), k=rank), draw((0, 1, 1, 2, 4, 8), k=rank))
+        assert compat.suggests_channels_last(x) == (suggest_memory_format(x) != torch.contiguous_format)
+
+
+def test_ctc_operators():
+    arguments = (torch.zeros(1, 1, 2), torch.ones(1, 1, dtype=torch.long), [1], [1])
+    loss, alpha = compat.ctc_loss(*arguments)
+    assert compat.ctc_loss_backward(torch.ones(1), *arguments, loss, alpha, 0).tolist() == [[[1, 0]]]
+    assert "Tensor" in compat.cudnn_ctc_loss.overloads()
 
 
 def test_autograds_nodes():

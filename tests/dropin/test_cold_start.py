@@ -274,7 +274,8 @@ def test_fused_layers_stand_in_whole(nvidia, waits, queued, training):
     x, twin = torch.randn(2, 4, 8, device=nvidia), tridnn.convert(copy.deepcopy(model))
     with torch.set_grad_enabled(training):
         assert_close((twin(x), twin.state_dict()), (model(x), model.state_dict()))
-        assert [problem.direction for problem in queued()].count("forward") == 1 + training
+        assert [problem.direction for problem in queued()].count("forward") == 1
+        assert {problem.primitive for problem in queued()} == ({"conv_norm", "norm", "conv"} if training else {"conv"})
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             assert waits(twin, x) == training
 

@@ -9,6 +9,7 @@ import torch
 import tridnn
 from support.conv_cases import DIRECTIONS
 from support.models import Model, assert_near, sample
+from support.solving import run_python
 from tridnn.core.options import Options
 from tridnn.core.problem import Problem
 from tridnn.core.target import Target
@@ -29,6 +30,20 @@ heavy = {"triton", "torch._dynamo", "sympy", "rich", "click", "matplotlib"} & (s
 print(sorted(heavy), torch.cuda.is_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"
+
+
+def test_a_first_step_imports_neither_sympy_nor_dynamo(tmp_path):
+    script = """
+import sys, pytest, torch, tridnn
+from torch import nn
+from support.absent_gpu import pretend
+pretend(pytest.MonkeyPatch())
+model = nn.Sequential(nn.GroupNorm(2, 4), nn.Softmax(1), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+tridnn.enable()
+model(torch.ones(2, 4, 4, 4)).sum().backward()
+print(len(tridnn.report().fallbacks), {"sympy", "torch._dynamo"} & set(sys.modules))
+"""
+    assert run_python("-c", script, TRIDNN_BACKGROUND="1", TRITON_CACHE_DIR=str(tmp_path)).split() == ["12", "set()"]
 
 
 def meta(shape, dtype, channels_last):

@@ -106,7 +106,18 @@ def decompositions() -> Any:
 
 
 def suggests_channels_last(x: Tensor) -> bool:
-    return torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
+    """PyTorch's own Python form of this rule imports SymPy, which takes seconds, so only symbolic sizes get that."""
+    if x.dim() not in (4, 5) or x.layout is not torch.strided:
+        return False
+    shape, strides = x.shape, x.stride()
+    if any(isinstance(size, torch.SymInt) for size in (*shape, *strides)):
+        return torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
+    end = 0
+    for dim in (1, *range(x.dim() - 1, 1, -1)):
+        if strides[dim] < end:
+            return False
+        end = strides[dim] * shape[dim]
+    return 0 not in shape and 0 < strides[1] != end <= strides[0]
 
 
 def conv_gives_channels_last(x: Tensor, w: Tensor, *settings: object) -> bool:
@@ -121,6 +132,12 @@ def batch_norm_uses_vendor(x: Tensor, weight: Tensor | None, bias: Tensor | None
         return False
     return _C._select_batch_norm_backend(x, weight, bias, weight, weight, training, 1e-5) != _C._BatchNormBackend.Native
 
+
+# Operators with private names
+
+ctc_loss = torch.ops.aten._ctc_loss
+ctc_loss_backward = torch.ops.aten._ctc_loss_backward
+cudnn_ctc_loss = torch.ops.aten._cudnn_ctc_loss
 
 # Autograd
 

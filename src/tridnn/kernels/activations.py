@@ -54,7 +54,7 @@ def activate(x: tl.tensor, activation: DeviceActivation) -> Any:
     elif activation.NAME == "silu":
         x = x * sigmoid(x * activation.BETA)
     elif activation.NAME == "hardswish":
-        x = x * tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * _like(x, 1 / 6)
+        x = x * (tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * _like(x, 1 / 6))
     elif activation.NAME == "sigmoid":
         x = sigmoid(x)
     elif activation.NAME == "tanh":

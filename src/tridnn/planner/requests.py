@@ -47,13 +47,13 @@ class Request(NamedTuple):
         return self.target.is_nvidia and not interpreting()
 
     def gradients(self, needs_grad: Collection[str]) -> Iterator[Request]:
-        """The backward call that is likely to follow, if any. It is made only when needed, which is seldom."""
+        """The backward calls that are likely to follow, one for each primitive. They are made only when needed."""
         try:
             problems = tuple(self.problems[0].gradients(needs_grad)) if needs_grad else ()
         except TridnnError:  # a guess that describes no call must not cost this one
             return
-        if problems:
-            yield self._replace(problems=problems)
+        for _, of_one_call in itertools.groupby(problems, type):
+            yield self._replace(problems=tuple(of_one_call))
 
     def plan(self) -> Planned:
         """Chooses a candidate for each problem, and joins their schedules."""

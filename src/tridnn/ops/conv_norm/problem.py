@@ -72,7 +72,8 @@ class ConvNormProblem(Problem):
         return f"{self.primitive} {self.conv.record_key} {self.norm.record_key}"
 
     def gradients(self, needs_grad: Collection[str]) -> Sequence[Problem]:
-        return self.conv.gradients([name.removeprefix(CONV_PREFIX) for name in needs_grad if CONV_PREFIX in name])
+        of_conv = [name.removeprefix(CONV_PREFIX) for name in needs_grad if CONV_PREFIX in name]
+        return [*self.norm.gradients(needs_grad), *self.conv.gradients(of_conv)]
 
     def canonical(self, any_batch: bool = False) -> ConvNormProblem:
         """The batch stays: under `batch_invariant` the parts run unfused, and each has its own order."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tridnn.core import compat
 from tridnn.core.tensors import accumulator_dtype
 
 
@@ -15,8 +16,8 @@ def losses(x: Tensor, targets: Tensor, lengths: Tensor, blank: int, zero_infinit
 def gradient(x: Tensor, targets: Tensor, lengths: Tensor, blank: int, zero_infinity: bool) -> Tensor:
     """Of the sum of the losses."""
     arguments = (x.to(accumulator_dtype(x.dtype)), _padded(targets, lengths), *lengths[:2].tolist())
-    loss, alpha = torch.ops.aten._ctc_loss(*arguments, blank, zero_infinity)
-    dx = torch.ops.aten._ctc_loss_backward(torch.ones_like(loss), *arguments, loss, alpha, blank, zero_infinity)
+    loss, alpha = compat.ctc_loss(*arguments, blank, zero_infinity)
+    dx = compat.ctc_loss_backward(torch.ones_like(loss), *arguments, loss, alpha, blank, zero_infinity)
     return dx.to(x.dtype)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tridnn.bindings.fallback import pytorch_operators
+from tridnn.core import compat
 from tridnn.core.test_inputs import TestInputs, real_values
 from tridnn.ops.ctc import eager
 from tridnn.ops.ctc.problem import CtcProblem
@@ -57,4 +58,4 @@ def vendor_call(problem: CtcProblem, inputs: Sequence[Tensor]) -> Callable[[], o
         return None
     labels = targets[torch.arange(problem.labels, device=x.device) < lengths[1, :, None]].int()
     arguments = (labels, lengths[0].int(), lengths[1].int(), 0, True, problem.zero_infinity)
-    return lambda: torch.ops.aten._cudnn_ctc_loss.Tensor(x, *arguments)
+    return lambda: compat.cudnn_ctc_loss.Tensor(x, *arguments)

@@ -102,8 +102,8 @@ class SinglePass:
 
 def is_latency_bound(problem: NormProblem, target: Target) -> bool:
     """Whether there are many waves of small channels-last programs, each of which waits for memory several times."""
-    sizes = NormSizes.of(problem)
-    if not sizes.channels_last or problem.x.numel < _MANY_WAVES or SinglePass().refusal(problem, target):
+    is_channels_last = NormSizes.of(problem).channels_last and not problem.mixes_layouts
+    if not is_channels_last or problem.x.numel < _MANY_WAVES or SinglePass().refusal(problem, target):
         return False
     return _program_bytes(problem, SinglePass().configs(problem, target)[0]) <= _SMALL_PROGRAM_BYTES
 
