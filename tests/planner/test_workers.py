@@ -13,7 +13,7 @@ import pytest
 from support.absent_gpu import H100
 from tridnn.core.options import Options
 from tridnn.core.problem import Problem
-from tridnn.planner import workers
+from tridnn.planner import requests, workers
 from tridnn.planner.requests import Request
 from tridnn.planner.workers import pool
 
@@ -64,6 +64,14 @@ def test_a_lost_server_costs_one_message(empty_store, monkeypatch, caplog, progr
         monkeypatch.setattr(workers, "_IDLE_SECONDS", 0.1)
     assert pool.submit(bias("fp32")).result(60) is None and pool.submit(bias("fp64")).done()
     assert len(caplog.messages) == 1 and message in caplog.messages[0]
+
+
+def test_a_worker_goes_on_to_further_kernels(empty_store, monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda: 1)
+    wanted = [bias("fp32"), bias("fp16")]
+    assert [pool.submit(request).result(120) for request in wanted] == [None, None]
+    assert all(requests.has_binaries(request.plan(), H100) for request in wanted)
+    assert len(living_members(pool.server.process.pid)) == 2
 
 
 def test_ranks_share_the_cores(monkeypatch):

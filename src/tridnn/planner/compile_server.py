@@ -1,4 +1,4 @@
-"""The process that compiles for another. It plans each request, and forks a worker for each missing kernel.
+"""The process that compiles for another. It plans each request, and hands the missing kernels to forks of itself.
 
 So PyTorch and Triton are imported once for all workers, and a crash or a hang costs only its own kernel. Results meet
 the parent in the kernel store. The server runs no thread and sees no GPU, which makes it safe to fork.
@@ -7,39 +7,24 @@ the parent in the kernel store. The server runs no thread and sees no GPU, which
 from __future__ import annotations
 
 import gc
-import multiprocessing
 import os
 import signal
-import sys
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import msgspec
 from triton.runtime.cache import triton_key
 
 from tridnn.core.errors import TridnnError
-from tridnn.core.problem import Problem
 from tridnn.core.target import Target
 from tridnn.planner import requests
-from tridnn.planner.requests import Planned, Request
+from tridnn.planner.compile_worker import IS_CLAIMED, Task, Worker
+from tridnn.planner.requests import Planned
 from tridnn.planner.workers import Answer, Order
 from tridnn.runtime import compiler, kernel_store
 from tridnn.runtime.signature import Signature
-
-_IS_CLAIMED = 75  # a worker's exit status when another process is compiling its kernel
-
-
-@dataclass
-class _Kernel:
-    key: str
-    signature: Signature
-    target: Target
-    was_claimed: bool = False
-    has_crashed: bool = False
 
 
 class _Job(NamedTuple):
@@ -53,18 +38,21 @@ class _Server:
     def __init__(self, connection: Connection, workers: int, seconds: float) -> None:
         self._connection, self._workers, self._seconds = connection, workers, seconds
         self._jobs: dict[int, _Job] = {}
-        self._queue: deque[_Kernel] = deque()
-        self._running: dict[int, tuple[BaseProcess, _Kernel]] = {}  # by sentinel
+        self._queue: deque[Task] = deque()
+        self._idle: list[Worker] = []
+        self._busy: dict[object, Worker] = {}  # by connection
         self._unfinished: set[str] = set()
         self._failures: dict[str, str] = {}
 
     def serve(self, parent: int) -> None:
         while os.getppid() == parent:
-            while self._queue and len(self._running) < self._workers:
-                self._start(self._queue.popleft())
-            for ready in wait([self._connection, *self._running], timeout=1):
-                if isinstance(ready, int):
-                    self._reap(*self._running.pop(ready))
+            while self._queue and len(self._busy) < self._workers:
+                worker = self._idle.pop() if self._idle else Worker(self._seconds, self._connection)
+                worker.begin(self._queue.popleft())
+                self._busy[worker.connection] = worker
+            for ready in wait([self._connection, *(worker.connection for worker in self._busy.values())], timeout=1):
+                if ready in self._busy:
+                    self._collect(self._busy.pop(ready))
                 else:
                     self._accept(msgspec.msgpack.decode(self._connection.recv_bytes(), type=Order))
 
@@ -73,7 +61,7 @@ class _Server:
 
     def _accept(self, order: Order) -> None:
         try:
-            request = Request(tuple(map(Problem.parse, order.problems)), order.target, order.options)
+            request = order.request()
             plan_key, planned = request.key(), request.plan()
             signatures = [Signature.of(launch) for launch in planned.schedule.launches]
         except TridnnError:  # the parent meets the same error, and raises it
@@ -84,47 +72,28 @@ class _Server:
             key = compiler.store_key(signature, order.target)
             if key not in self._unfinished and not kernel_store.find_binary(key):
                 self._unfinished.add(key)
-                self._queue.append(_Kernel(key, signature, order.target))
+                self._queue.append(Task(order, key, signature.kernel.__name__))
             if key in self._unfinished:
                 job.missing.add(key)
         self._conclude(order.number)
 
-    def _start(self, kernel: _Kernel) -> None:
-        _ = triton_key(), kernel.signature.kernel.cache_key  # Triton's hashes, made once for all workers
-        worker = multiprocessing.get_context("fork").Process(target=self._work, args=(kernel,))
-        worker.start()
-        self._running[worker.sentinel] = worker, kernel
-
-    def _work(self, kernel: _Kernel) -> None:
-        self._connection.close()
-        with kernel_store.claimed(kernel.key, self._seconds / 2 if kernel.was_claimed else 0) as is_ours:
-            if not (is_ours or kernel.was_claimed):
-                sys.exit(_IS_CLAIMED)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends a hang in C++ too
-            signal.setitimer(signal.ITIMER_REAL, self._seconds)
-            with suppress(TridnnError):  # the parent meets the same error, and raises it
-                compiler.compile_to_store(kernel.signature, kernel.target)
-
-    def _reap(self, worker: BaseProcess, kernel: _Kernel) -> None:
-        worker.join()
-        status, name = worker.exitcode, kernel.signature.kernel.__name__
+    def _collect(self, worker: Worker) -> None:
+        status, task = worker.finish(), worker.task
+        if not worker.connection.closed:
+            self._idle.append(worker)
         self._answer()
         if status == -signal.SIGALRM:
-            self._failures[kernel.key] = f"the compiler took more than {self._seconds:g} s over {name}"
-        elif status == _IS_CLAIMED:  # ranks ask in the same order, so each goes on to a kernel that none has begun
-            kernel.was_claimed = True
-            self._queue.append(kernel)
-            return
-        elif status and not kernel.has_crashed:  # memory may have been short
-            kernel.has_crashed = True
-            self._queue.append(kernel)
-            return
+            self._failures[task.key] = f"the compiler took more than {self._seconds:g} s over {task.name}"
+        elif status == IS_CLAIMED:  # ranks ask in the same order, so each goes on to a kernel that none has begun
+            self._queue.append(task._replace(was_claimed=True))
+        elif status and not task.has_crashed:  # memory may have been short
+            self._queue.append(task._replace(has_crashed=True))
         elif status:
-            self._failures[kernel.key] = f"the compiler crashed twice on {name}, with status {status}"
+            self._failures[task.key] = f"the compiler crashed twice on {task.name}, with status {status}"
         else:
-            self._unfinished.remove(kernel.key)
+            self._unfinished.remove(task.key)
             for job in self._jobs.values():
-                job.missing.discard(kernel.key)
+                job.missing.discard(task.key)
         for number in list(self._jobs):
             self._conclude(number)
 
@@ -140,6 +109,7 @@ class _Server:
 
 
 def main(descriptor: int, parent: int, workers: int, seconds: float) -> None:
+    triton_key()  # a hash of all of Triton, made once for all workers
     gc.freeze()  # a worker's collector would touch, and so copy, every page of PyTorch's objects
     with suppress(EOFError, ConnectionError):
         _Server(Connection(descriptor), workers, seconds).serve(parent)

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import msgspec
 
 from tridnn.core.options import Options
+from tridnn.core.problem import Problem
 from tridnn.core.target import Target
 from tridnn.planner.requests import Request
 
@@ -39,6 +40,9 @@ class Order(NamedTuple):
     problems: list[str]
     target: Target
     options: Options
+
+    def request(self) -> Request:
+        return Request(tuple(map(Problem.parse, self.problems)), self.target, self.options)
 
 
 class Answer(NamedTuple):
