@@ -30,6 +30,18 @@ def train(model, batches):
     return [parameter.detach().cpu() for parameter in model.parameters()]
 
 
+def synchronised_norm(rank, batch):
+    """This rank's part of a batch norm's result and gradient: by SyncBatchNorm, and over the whole batch."""
+
+    def outcome(layer, x):
+        y = layer.to(x.device)(x.requires_grad_())
+        return y.detach(), *torch.autograd.grad(y.sin().sum(), x)
+
+    expected = [each.chunk(2)[rank] for each in outcome(nn.BatchNorm2d(4), batch.clone())]
+    with tridnn.enable(strict=True):
+        return outcome(nn.SyncBatchNorm(4), batch.chunk(2)[rank].clone()), expected
+
+
 def main(device, folder):
     warnings.filterwarnings("error", "Grad strides do not match")
     torch.backends.cudnn.allow_tf32 = False
@@ -47,6 +59,9 @@ def main(device, folder):
         found = train(nn.parallel.DistributedDataParallel(model), batches.chunk(2, dim=1)[rank])
     calls = sum(row.calls for row in tridnn.report().served)
     torch.save({"found": found, "expected": expected, "calls": calls}, Path(folder) / f"rank{rank}.pt")
+    if device == "cuda":  # PyTorch's layer refuses the CPU
+        torch.testing.assert_close(*synchronised_norm(rank, batches[0]), rtol=1e-4, atol=1e-4)
+        assert sum(row.layer.startswith("sync_norm") for row in tridnn.report().served) == 4
     distributed.destroy_process_group()
 
 

@@ -2,12 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import tridnn
+from support.solving import run_python
 from tridnn.core.options import current_options
 
 is_on = torch.are_deterministic_algorithms_enabled
@@ -124,6 +127,40 @@ def test_a_compiled_step_leaves_inductors_setting_as_it_was():
     with tridnn.enable(), tridnn.options(deterministic=True):
         torch.compile(lambda: (x * 3).sum().backward(), backend="eager")()
     assert x.grad.tolist() == [3, 3] and not torch._inductor.config.deterministic
+
+
+def ctc(x):
+    return functional.ctc_loss(x.flatten(2), torch.ones(2, 1, dtype=torch.long, device=x.device), [1, 1], [1, 1])
+
+
+def nll(x):
+    return functional.nll_loss(x, torch.zeros_like(x[:, 0], dtype=torch.long))
+
+
+def sampled(x):
+    return functional.grid_sample(x, x.detach().tanh(), align_corners=False)
+
+
+@pytest.mark.parametrize("function", [ctc, nll, sampled, torch.nn.AdaptiveMaxPool2d(1)])
+def test_pytorch_keeps_what_it_may_do_quicker_until_a_promise_asks_for_ours(function, device):
+    x = torch.randn(1, 2, 2, 2, device=device, requires_grad=True)
+    expected = torch.autograd.grad(function(x).sum(), x)
+    for options in ({}, {}, {"strict": True}, {"deterministic": True}):
+        tridnn.report(reset=True)
+        with tridnn.enable(**options):
+            torch.testing.assert_close(torch.autograd.grad(function(x).sum(), x), expected)
+        assert {"can be quicker" in row.reason for row in tridnn.report().fallbacks} == (set() if options else {True})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["deeplab", "unet3d", "spatial_transformer", "speech"])
+def test_fifty_steps_give_the_same_weights_in_two_processes(model):
+    if model == "deeplab":
+        pytest.importorskip("torchvision")
+    script = Path(__file__).with_name("whole_step_worker.py")
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: run_python(script, model), range(2))
+    assert first == second and len(first) == 64
 
 
 @pytest.mark.gpu

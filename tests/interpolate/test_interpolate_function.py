@@ -26,14 +26,15 @@ each_call = pytest.mark.parametrize(("image", "settings"), CALLS, ids=str)
 
 
 @each_call
-def test_values_and_strides_under_enable(image, settings, device, fresh_start):
+@pytest.mark.parametrize("deterministic", [False, True])  # which changes the way that PyTorch takes
+def test_values_and_strides_under_enable(image, settings, deterministic, device, fresh_start):
     def step():
         y = functional.interpolate(x, **settings)
         return y, *torch.autograd.grad(y, x, y.detach())
 
     x = channels_last(torch.randn(2, 4, *image, device=device)).requires_grad_()
     expected = step()
-    with tridnn.enable(deterministic=True, strict=True):
+    with tridnn.enable(deterministic=deterministic, strict=True):
         found = step()
         assert torch.equal(tridnn.interpolate(x, **settings), found[0])
     torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-5, check_stride=True)
@@ -121,7 +122,7 @@ def test_autocast_gives_fp32_with_no_copy(fresh_start):
     x = torch.randn(2, 8, 5, 5, device="cuda", dtype=torch.bfloat16)
     resize = torch.autocast("cuda")(partial(functional.interpolate, size=9, mode="bilinear"))
     expected = results_and_gradients(resize, [x])
-    with tridnn.enable(deterministic=True, strict=True):
+    with tridnn.enable(strict=True):
         for _ in range(2):  # the second call may be a replay
             torch.testing.assert_close(results_and_gradients(resize, [x]), expected)
             torch.testing.assert_close(resize(x), expected[0])

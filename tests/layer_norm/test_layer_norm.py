@@ -77,7 +77,7 @@ def test_the_functions(name, parameters, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
-def test_enable_takes_them_in_deterministic_mode(name, dtype, device):
+def test_enable_takes_them(name, dtype, device):
     layer, x = (
         getattr(torch.nn, name)(24, device=device, dtype=dtype),
         torch.randn(2, 3, 24, device=device, dtype=dtype),
@@ -89,13 +89,9 @@ def test_enable_takes_them_in_deterministic_mode(name, dtype, device):
         )
 
     expected = step()
-    with tridnn.enable():
-        assert all(map(torch.equal, step(), expected)) and not tridnn.report().served
+    with tridnn.enable(strict=True):
         for _ in range(3):  # the later ones may be native replays
-            with tridnn.options(deterministic=True, strict=True):
-                torch.testing.assert_close(
-                    step(), expected, **{"rtol": 0.02, "atol": 0.05} if dtype.itemsize == 2 else {}
-                )
+            torch.testing.assert_close(step(), expected, **{"rtol": 0.02, "atol": 0.05} if dtype.itemsize == 2 else {})
     assert [row.calls for row in tridnn.report().served] == [3, 3] * (x.is_cuda or name == "LayerNorm")
 
 

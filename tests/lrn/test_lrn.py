@@ -58,17 +58,14 @@ def test_the_function(shape, size, device):
     assert y.stride() == PYTORCH(x, *settings).stride()
 
 
-def test_enable_takes_it_in_deterministic_mode(device):
+def test_enable_takes_it(device):
     layer, x = torch.nn.LocalResponseNorm(3, alpha=1), torch.randn(2, 5, 4, device=device)
     expected = layer(x)
     with tridnn.enable():
-        layer(x)
-        assert not any(row.layer.startswith("lrn") for row in tridnn.report(reset=True).served)
-        with tridnn.options(deterministic=True):
-            torch.testing.assert_close(layer(x), expected)
-            assert [row.solver for row in tridnn.report().served] == ["windows"]
-            with pytest.raises(ValueError, match="Expected 3D or higher"):
-                layer(x[0])
+        torch.testing.assert_close(layer(x), expected)
+        assert [row.solver for row in tridnn.report().served] == ["windows"]
+        with pytest.raises(ValueError, match="Expected 3D or higher"):
+            layer(x[0])
     assert functional.local_response_norm is PYTORCH
 
 

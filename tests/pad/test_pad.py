@@ -33,14 +33,15 @@ def test_a_non_finite_value_reaches_one_pixel(device):
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 @pytest.mark.parametrize("padding", [(2, -1), (-2, 3, 1, 1), (1, 0, 0, 2, 1, 1)])
-def test_values_and_strides_under_enable(mode, padding, device, fresh_start):
+@pytest.mark.parametrize("deterministic", [False, True])  # which changes the way that PyTorch takes
+def test_values_and_strides_under_enable(mode, padding, deterministic, device, fresh_start):
     def step():
         y = functional.pad(x, padding, mode)
         return y, *torch.autograd.grad(y, x, channels_last(y.detach()))
 
     x = channels_last(torch.randn(2, 4, *(2, 3, 5)[-len(padding) // 2 :], device=device)).requires_grad_()
     expected = step()
-    with tridnn.enable(deterministic=True, strict=True):
+    with tridnn.enable(deterministic=deterministic, strict=True):
         torch.testing.assert_close(step(), expected, check_stride=True)
     assert sum(row.calls for row in tridnn.report().served) == 2
 

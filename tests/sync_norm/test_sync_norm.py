@@ -82,7 +82,7 @@ def test_pytorchs_function_runs_on_our_kernels(layout, tmp_path):
     )
     try:
         expected = step()
-        with tridnn.enable(deterministic=True, strict=True):
+        with tridnn.enable(strict=True):
             for _ in range(3):  # the later ones may be native replays
                 torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-4, check_stride=True)
     finally:

@@ -16,6 +16,7 @@ from tridnn.bindings.fallback import fall_back
 from tridnn.core import compat
 from tridnn.core.compat import F
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
+from tridnn.core.options import current_options
 
 BACKEND_KEYS = ("CPU", "CUDA")
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
@@ -29,7 +30,7 @@ class Route(NamedTuple):
 
 ROUTES: list[Route] = []  # what `enable` overrides
 REPLACEMENTS: dict[object, Callable[..., object]] = {}  # what a converted layer calls in place of PyTorch's function
-COMPOSITES: dict[Callable[..., object], Callable[[], bool]] = {}  # the functions that `enable` replaces, and when
+COMPOSITES: dict[Callable[..., object], Callable[..., object]] = {}  # the functions that `enable` replaces, and ours
 DECOMPOSITIONS: dict[str, Callable[..., object]] = {}  # what `enable` puts before PyTorch's of that name
 
 
@@ -39,6 +40,23 @@ def overrides(*operators: str, keys: tuple[str, ...] = BACKEND_KEYS) -> Callable
         return serve
 
     return register
+
+
+def overrides_function(original: Callable[..., object]) -> Callable[[F], F]:
+    """For a function of torch.nn.functional that has no operator."""
+
+    def register(ours: F) -> F:
+        COMPOSITES[original] = ours
+        return ours
+
+    return register
+
+
+def leave_to_pytorch_unless_promised() -> None:
+    """For an override whose kernels lose on some shapes."""
+    options = current_options()
+    if not (options.deterministic or options.strict):
+        raise UnsupportedError("PyTorch's kernel can be quicker, and neither deterministic nor strict asks for ours")
 
 
 def replaces_decomposition(name: str) -> Callable[[F], F]:
@@ -107,11 +125,6 @@ def autocast(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
 def widens_under_autocast(x: Tensor) -> bool:
     """Whether autocast runs a group norm or a softmax of `x` in fp32."""
     return x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled("cuda")
-
-
-def overrides_function(original: Callable[..., object]) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
-    """For a function that has no operator: `enable` sends a call to its replacement when the decorated test passes."""
-    return lambda is_ours: COMPOSITES.setdefault(original, is_ours)
 
 
 def memoized(rename: F) -> F:

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from tridnn.bindings.deferring import ours_or_stand_in_above_autograd
 from tridnn.bindings.dispatcher import are_plain, is_ours
-from tridnn.bindings.entries import COMPOSITES, REPLACEMENTS
+from tridnn.bindings.entries import COMPOSITES
 from tridnn.bindings.fallback import fall_back, this_thread
 from tridnn.core.errors import InvalidArgumentError, detached
 
 
 def install() -> None:
-    for original, is_wanted in COMPOSITES.items():
-        setattr(functional, original.__name__, _routed(original, is_wanted))
+    for original, replacement in COMPOSITES.items():
+        setattr(functional, original.__name__, _routed(original, replacement))
 
 
 def remove() -> None:
@@ -26,15 +26,15 @@ def remove() -> None:
         setattr(functional, original.__name__, original)
 
 
-def _routed(original: Callable[..., Any], is_wanted: Callable[[], bool]) -> Callable[..., Any]:
+def _routed(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     """Tracers and transforms see PyTorch's function, and the operators that it is made of."""
 
     @functools.wraps(original)
     def routed(input: Tensor, *args: object, **kwargs: object) -> Any:
         is_plain = type(input) is Tensor and are_plain([input])
-        if not (is_plain and is_wanted() and is_ours(input)) or this_thread.wants_pytorch:
+        if not (is_plain and is_ours(input)) or this_thread.wants_pytorch:
             return original(input, *args, **kwargs)
-        ours, pytorch = (functools.partial(each, input, *args, **kwargs) for each in (REPLACEMENTS[original], original))
+        ours, pytorch = (functools.partial(each, input, *args, **kwargs) for each in (replacement, original))
         try:
             return ours_or_stand_in_above_autograd(ours, pytorch)
         except InvalidArgumentError as error:

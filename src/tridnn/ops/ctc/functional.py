@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tridnn.bindings.entries import AUTOGRAD_KEYS, BACKEND_KEYS, overrides, public
-from tridnn.core.errors import InvalidArgumentError, UnsupportedError
+from tridnn.bindings.dispatcher import is_ours
+from tridnn.bindings.entries import AUTOGRAD_KEYS, BACKEND_KEYS, leave_to_pytorch_unless_promised, overrides, public
+from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer
-from tridnn.core.options import current_options
 from tridnn.ops.ctc.op import CTC, Ctc, Inputs
 from tridnn.ops.ctc.packing import Lengths, packed
-from tridnn.runtime.devices import device_refusal
 
-ALWAYS_ROUTED = False  # whether `enable` takes the call outside deterministic mode too
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of aten's numbers
 
 
@@ -57,10 +55,9 @@ def _aten(
     blank: int = 0,
     reduction: int = 1,
     zero_infinity: bool = False,
-) -> Tensor:
+) -> object:
     """It stands above autograd, where PyTorch chooses between cuDNN's loss and its own."""
-    if not (ALWAYS_ROUTED or current_options().deterministic):
+    if not is_ours(x):
         return NotImplemented
-    if reason := device_refusal(x.device):
-        raise UnsupportedError(reason)
+    leave_to_pytorch_unless_promised()
     return ctc_loss(x, targets, input_lengths, target_lengths, blank, _REDUCTIONS[reduction], zero_infinity)

@@ -8,14 +8,11 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from tridnn.bindings.entries import overrides, public, widens_under_autocast
+from tridnn.bindings.dispatcher import is_ours
+from tridnn.bindings.entries import leave_to_pytorch_unless_promised, overrides, public, widens_under_autocast
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.options import current_options
 from tridnn.ops.grid_sample.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Sampler
 from tridnn.ops.grid_sample.problem import MODES, PADDINGS
-
-# Whether `enable` takes the call outside deterministic mode too.
-ALWAYS_ROUTED = {"forward": False, "backward": False, "backward_grid": False}
 
 
 @public(functional.grid_sample)
@@ -28,10 +25,6 @@ def grid_sample(
     return FORWARD(Inputs(input, grid), Sampler(mode, padding_mode, bool(align_corners)))[0]
 
 
-def _is_routed(direction: str) -> bool:
-    return ALWAYS_ROUTED[direction] or current_options().deterministic
-
-
 def _sampler(rank: int, x: Tensor, mode: int, padding: int, align_corners: bool) -> Sampler:
     if x.dim() != rank + 2 or not (0 <= mode < len(MODES) and 0 <= padding < len(PADDINGS)):
         raise InvalidArgumentError(f"no {rank}-D sampler has {x.dim()} dimensions, mode {mode} and padding {padding}")
@@ -39,7 +32,7 @@ def _sampler(rank: int, x: Tensor, mode: int, padding: int, align_corners: bool)
 
 
 def _aten_forward(rank: int, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> object:
-    if not _is_routed("forward"):
+    if not is_ours(x):
         return NotImplemented
     return FORWARD.run(Inputs(x, grid), _sampler(rank, x, mode, padding, align_corners))[0]
 
@@ -47,8 +40,7 @@ def _aten_forward(rank: int, x: Tensor, grid: Tensor, mode: int, padding: int, a
 def _aten_backward(
     rank: int, dy: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, mask: Sequence[bool]
 ) -> object:
-    if not _is_routed("backward" if mask[0] else "backward_grid"):
-        return NotImplemented
+    leave_to_pytorch_unless_promised()
     sampler = _sampler(rank, x, mode, padding, align_corners)._replace(gives_dx=mask[0])
     *dx, dgrid = BACKWARD.run(BackwardInputs(dy, x, grid), sampler)
     return dx[0] if dx else None, dgrid

@@ -14,14 +14,11 @@ from tridnn.bindings.dispatcher import are_plain, is_ours
 from tridnn.bindings.entries import overrides, public, replaces_decomposition, widens_under_autocast
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.numbers import as_integer, as_real
-from tridnn.core.options import current_options
 from tridnn.ops.interpolate.eager import aten_name
 from tridnn.ops.interpolate.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Interpolation
 from tridnn.ops.interpolate.sampling import NEAREST_MODES, RANKS, Sampling
 from tridnn.ops.pool.functional import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
-# Whether `enable()` takes a direction outside deterministic mode too.
-_IS_QUICKER = {"forward": False, "backward": False}
 _AREA = {3: adaptive_avg_pool1d, 4: adaptive_avg_pool2d, 5: adaptive_avg_pool3d}
 
 
@@ -69,10 +66,6 @@ def _per_axis(name: str, given: Any, x: Tensor) -> tuple[Any, ...]:
     return tuple(given)
 
 
-def _is_routed(direction: str) -> bool:
-    return _IS_QUICKER[direction] or current_options().deterministic
-
-
 def _attrs(sampling: Sampling, size: Sequence[int], dtype: torch.dtype, settings: Sequence[Any]) -> Interpolation:
     """`settings` are aten's last arguments: `align_corners` where the mode has it, then the scale factors."""
     align_corners, *scales = (False, *settings) if sampling.is_nearest else settings
@@ -81,21 +74,19 @@ def _attrs(sampling: Sampling, size: Sequence[int], dtype: torch.dtype, settings
 
 
 def _aten_forward(sampling: Sampling, x: Tensor, size: Sequence[int], *settings: Any) -> object:
-    if not (_is_routed("forward") and is_ours(x)):  # PyTorch's forward pass repeats its bits
+    if not is_ours(x):
         return NotImplemented
     return FORWARD.run(Inputs(x), _attrs(sampling, size, x.dtype, settings))[0]
 
 
 def _aten_autocast(sampling: Sampling, x: Tensor, size: Sequence[int], *settings: Any) -> object:
     """Comes before PyTorch copies a 16-bit input to fp32."""
-    if not (_is_routed("forward") and widens_under_autocast(x) and are_plain([x]) and is_ours(x)):
+    if not (widens_under_autocast(x) and are_plain([x]) and is_ours(x)):
         return NotImplemented
     return FORWARD(Inputs(x), _attrs(sampling, size, torch.float32, settings))[0]
 
 
 def _aten_backward(sampling: Sampling, dy: Tensor, size: Sequence[int], shape: Sequence[int], *settings: Any) -> object:
-    if not _is_routed("backward"):
-        return NotImplemented
     if dy.shape != (*shape[:2], *size) or len(shape) != dy.dim():
         raise InvalidArgumentError(f"dy must have shape {(*shape[:2], *size)}, not {tuple(dy.shape)}")
     return BACKWARD.run(BackwardInputs(dy), _attrs(sampling, shape[2:], dy.dtype, settings))[0]

@@ -9,17 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tridnn.bindings.dispatcher import is_ours
 from tridnn.bindings.entries import overrides, public, widens_under_autocast
 from tridnn.bindings.op import spread
 from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_real
-from tridnn.core.options import current_options
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.ops.layer_norm.op import BACKWARD, FORWARD, BackwardInputs, Inputs, LayerNorm
-
-# Whether `enable()` takes these from PyTorch outside deterministic mode too.
-ALWAYS_OURS = {"layer_norm": False, "rms_norm": False}
 
 _AUTOCAST_WIDENS_RMS = compat.has_autocast_rule("aten::rms_norm")  # not in PyTorch 2.11
 
@@ -42,10 +39,8 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Divides by the root mean square over the last dimensions. By default, `eps` is that of fp32, or of fp64."""
-    t = Inputs(input, weight, None)
-    return FORWARD(t, _checked(t, True, normalized_shape, eps, _AUTOCAST_WIDENS_RMS and widens_under_autocast(input)))[
-        0
-    ]
+    t, widens = Inputs(input, weight, None), _AUTOCAST_WIDENS_RMS and widens_under_autocast(input)
+    return FORWARD(t, _checked(t, True, normalized_shape, eps, widens))[0]
 
 
 def _checked(t: Inputs, rms: bool, shape: Sequence[int], eps: float | None, fp32_output: bool = False) -> LayerNorm:
@@ -62,10 +57,6 @@ def _checked(t: Inputs, rms: bool, shape: Sequence[int], eps: float | None, fp32
     return LayerNorm(rms, len(shape), fp32_output, eps=eps)
 
 
-def _is_ours(name: str, x: Tensor) -> bool:
-    return (ALWAYS_OURS[name] or current_options().deterministic) and not x.is_nested
-
-
 def _parameter_dtype(t: Inputs) -> torch.dtype:
     """We take any mixture. PyTorch takes only fp32 parameters with a 16-bit input, and only on the CPU."""
     dtype, *others = {each.dtype for each in t[1:] if each is not None} or {t.x.dtype}
@@ -76,7 +67,7 @@ def _parameter_dtype(t: Inputs) -> torch.dtype:
 
 @overrides("native_layer_norm")
 def _aten_layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> object:
-    if not _is_ours("layer_norm", x):
+    if x.is_nested or not is_ours(x):
         return NotImplemented
     dtype = _parameter_dtype(t := Inputs(x, weight, bias))
     y, mean, rstd = FORWARD.run(t, _checked(t, False, shape, eps))
@@ -94,7 +85,7 @@ def _aten_layer_norm_backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> object:
-    if not _is_ours("layer_norm", x):
+    if x.is_nested or not is_ours(x):
         return NotImplemented
     wide = accumulator_dtype(x.dtype)
     return _aten_gradients(BackwardInputs(x, weight, bias, dy, mean.to(wide), rstd.to(wide)), shape, wanted)
@@ -102,7 +93,7 @@ def _aten_layer_norm_backward(
 
 @overrides("_fused_rms_norm", keys=("CUDA",))  # on the CPU, PyTorch composes it of other operators, above autograd
 def _aten_rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> object:
-    if not _is_ours("rms_norm", x):
+    if x.is_nested or not is_ours(x):
         return NotImplemented
     _parameter_dtype(t := Inputs(x, weight, None))
     return tuple(FORWARD.run(t, _checked(t, True, shape, eps)))
@@ -112,7 +103,7 @@ def _aten_rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: 
 def _aten_rms_norm_backward(
     dy: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, wanted: Sequence[bool]
 ) -> object:
-    if not _is_ours("rms_norm", x):
+    if x.is_nested or not is_ours(x):
         return NotImplemented
     return _aten_gradients(BackwardInputs(x, weight, None, dy, None, rstd), shape, (*wanted, False))[:2]
 

@@ -10,12 +10,10 @@ from torch.nn import functional
 from tridnn.bindings.entries import overrides_function, public, widens_under_autocast
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.numbers import as_integer, as_real
-from tridnn.core.options import current_options
 from tridnn.ops.lrn.op import FORWARD, Inputs, Lrn
 
-ALWAYS_OURS = False  # whether `enable()` takes it from PyTorch outside deterministic mode too
 
-
+@overrides_function(functional.local_response_norm)
 @public(functional.local_response_norm)
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """Divides by `(k + alpha * mean(input^2)) ^ beta`, with the mean over `size` channels. Under autocast, in fp32."""
@@ -27,8 +25,3 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     if not (0 <= alpha < math.inf and 0 <= k < math.inf and 0 < abs(beta) < math.inf):  # the kernels take a logarithm
         raise UnsupportedError("alpha or k is negative, beta is 0, or one of them is not finite")
     return FORWARD(Inputs(input), Lrn(size, widens_under_autocast(input), alpha, beta, k))[0]
-
-
-@overrides_function(functional.local_response_norm)
-def _is_ours() -> bool:
-    return ALWAYS_OURS or current_options().deterministic

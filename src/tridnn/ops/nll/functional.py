@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tridnn.bindings.entries import overrides, public, widens_under_autocast
+from tridnn.bindings.dispatcher import is_ours
+from tridnn.bindings.entries import leave_to_pytorch_unless_promised, overrides, public, widens_under_autocast
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer
-from tridnn.core.options import current_options
 from tridnn.ops.nll.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Nll
 from tridnn.ops.nll.problem import REDUCTIONS
-
-ALWAYS_ROUTED = {"forward": False, "backward": False}  # whether `enable` takes the call outside deterministic mode too
 
 
 @public(functional.nll_loss)
@@ -45,14 +43,11 @@ def nll_loss(
     return FORWARD(Inputs(x, target, weight), Nll(reduction, as_integer("ignore_index", ignore_index)))[0].to(dtype)
 
 
-def _is_routed(direction: str) -> bool:
-    return ALWAYS_ROUTED[direction] or current_options().deterministic
-
-
 @overrides("nll_loss2d_forward")
 def _aten_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> object:
-    if not _is_routed("forward"):
+    if not is_ours(x):
         return NotImplemented
+    leave_to_pytorch_unless_promised()
     return tuple(FORWARD.run(Inputs(x, target, weight), Nll(REDUCTIONS[reduction], ignore_index)))
 
 
@@ -60,6 +55,7 @@ def _aten_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
 def _aten_backward(
     dy: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
 ) -> object:
-    if not _is_routed("backward"):
+    if not is_ours(x):
         return NotImplemented
+    leave_to_pytorch_unless_promised()
     return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), Nll(REDUCTIONS[reduction], ignore_index))[0]

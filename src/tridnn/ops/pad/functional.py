@@ -15,13 +15,9 @@ from tridnn.bindings.entries import overrides, public, replaces_decomposition
 from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.numbers import as_integer
-from tridnn.core.options import current_options
 from tridnn.ops.pad import eager
 from tridnn.ops.pad.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Pad
 from tridnn.ops.pad.problem import MODES, padded_shape
-
-# Whether `enable()` takes a direction outside deterministic mode too.
-_IS_QUICKER = {"forward": False, "backward": False}
 
 
 @public(functional.pad, in_layers=False)
@@ -45,20 +41,13 @@ def _attrs(mode: str, x: Tensor, padding: Sequence[int]) -> Pad:
     return Pad(mode, tuple(padding), keeps_layout and compat.suggests_channels_last(x))
 
 
-def _is_routed(direction: str) -> bool:
-    return _IS_QUICKER[direction] or current_options().deterministic
-
-
 def _aten_forward(mode: str, rank: int, x: Tensor, padding: Sequence[int]) -> object:
-    # PyTorch's forward pass repeats its bits.
-    if not (_is_routed("forward") and is_ours(x) and len(padding) == 2 * rank):
+    if not (is_ours(x) and len(padding) == 2 * rank):
         return NotImplemented
     return FORWARD.run(Inputs(x), _attrs(mode, x, padding))[0]
 
 
 def _aten_backward(mode: str, dy: Tensor, x: Tensor, padding: Sequence[int]) -> object:
-    if not _is_routed("backward"):
-        return NotImplemented
     if (dy.shape, dy.dtype) != (shape := padded_shape(x.shape, mode, padding), x.dtype):
         raise InvalidArgumentError(f"dy must be {x.dtype} of shape {shape}")
     return BACKWARD.run(BackwardInputs(dy), _attrs(mode, x, padding))[0]

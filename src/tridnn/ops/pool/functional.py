@@ -11,15 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tridnn.bindings.dispatcher import is_ours
-from tridnn.bindings.entries import memoized, overrides, public
+from tridnn.bindings.entries import leave_to_pytorch_unless_promised, memoized, overrides, public
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_integers
-from tridnn.core.options import current_options
 from tridnn.ops.pool.op import BACKWARD, FORWARD, KEEP, BackwardInputs, Inputs, Pool
 from tridnn.ops.pool.window import Sizes
-
-# Whether `enable()` takes a direction of adaptive max pooling outside deterministic mode too.
-_ADAPTIVE_MAX_IS_QUICKER = {"forward": False, "backward": False}
 
 
 @public(functional.max_pool1d, functional.max_pool1d_with_indices)
@@ -208,18 +204,14 @@ def _aten_backward(attrs: Callable[..., Pool], dy: Tensor, x: Tensor, *settings:
 
 
 def _aten_adaptive_max(rank: int, x: Tensor, size: Sequence[int]) -> object:
-    # PyTorch's forward pass repeats its bits.
-    if not (_is_routed("forward") and is_ours(x) and len(size) == rank):
+    if not (is_ours(x) and len(size) == rank):
         return NotImplemented
     return _aten_forward(partial(_adaptive_max, rank), x, size)
 
 
 def _aten_adaptive_max_backward(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> object:
-    return _aten_backward(partial(_adaptive_max, rank), dy, x, indices) if _is_routed("backward") else NotImplemented
-
-
-def _is_routed(direction: str) -> bool:
-    return _ADAPTIVE_MAX_IS_QUICKER[direction] or current_options().deterministic
+    leave_to_pytorch_unless_promised()
+    return _aten_backward(partial(_adaptive_max, rank), dy, x, indices)
 
 
 def _override(operator: str, attrs: Callable[..., Pool]) -> None:
