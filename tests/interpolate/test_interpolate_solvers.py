@@ -17,6 +17,7 @@ LAYERS = [
     "fp32 bilinear x=2x3x1x1 size=9,20",
     "fp64 bicubic x=1x2x5x4:50,25,5,1:misaligned scale_factor=1.7,0.6",
     "fp32 bicubic x=1x3x19x4 size=4,6 antialias=yes",
+    "fp32 bilinear x=1x2x9x3 size=4 antialias=yes",
     "bf16 nearest x=2x4x26x2:last size=22,5",
     "fp32 nearest-exact x=1x2x14 size=46",
 ]

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from tridnn.core.errors import KernelError
 from tridnn.core.schedule import Launch
 from tridnn.core.target import Target
-from tridnn.runtime import kernel_store
+from tridnn.runtime import kernel_store, nested_constants
 from tridnn.runtime.kernel_store import Binary
 from tridnn.runtime.signature import Signature
 from tridnn.runtime.threads import ThreadPerTask
@@ -43,6 +43,7 @@ def risks_miscompilation(binary: CompiledKernel) -> bool:
 
 
 def _build(signature: Signature, target: Target, afresh: bool) -> CompiledKernel:
+    nested_constants.mend()
     kernel = signature.kernel
     attributes = {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors}
     source_type = GluonASTSource if kernel.is_gluon() else ASTSource
