@@ -70,13 +70,13 @@ def outcome(model, run, x):
 
 def check(model, *inputs, **options):
     """Against PyTorch in float64, on each input in turn. Gives the refusal of each pattern."""
-    model = model.to(inputs[0].device, torch.float64)
-    reference, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, **options)
+    reference = copy.deepcopy(model).to("cpu", torch.float64)  # on a GPU, PyTorch's hardswish has an fp32 sixth
+    compiled = torch.compile(model.to(inputs[0].device, torch.float64), fullgraph=True, **options)
     for x in inputs:
         with pytorch_operators(), torch.autograd.set_multithreading_enabled(False):
-            expected = outcome(reference, reference, x.double())
+            expected = outcome(reference, reference, x.cpu().double())
         found = outcome(model, compiled, x.double())
-        assert_close(found, expected)
+        assert_close(found, expected, check_device=False)
         assert found[0].dim_order() == expected[0].dim_order()
     assert not tridnn.report().fallbacks
     return {row.pattern.partition(": ")[2]: row.refusal for row in tridnn.report().fusions}
@@ -149,6 +149,16 @@ def gives_a_view(self, x):
     return self.gn(self.conv1(x))[:, 1:]
 
 
+@torch.no_grad()
+def input_dies_at_the_peak(self, x):
+    return self.gn(self.conv2(self.conv1(x)))
+
+
+@torch.no_grad()
+def input_dies_below_the_peak(self, x):
+    return self.gn(self.conv2(self.conv1(x.repeat(1, 1, 2, 2))[:, :, :1].sin()))
+
+
 def checkpointed(self, x):
     def block(x):
         return functional.relu(self.bn(self.conv1(x)) + x)
@@ -165,6 +175,8 @@ CASES = {
     gated: ("batch_norm + silu", "Inductor merges it"),
     reads_strides: ("convolution + norm", None),
     gives_a_view: ("convolution + norm", None),
+    input_dies_at_the_peak: ("convolution + norm", "peak memory"),
+    input_dies_below_the_peak: ("convolution + norm", None),
     checkpointed: ("batch_norm + add + relu", None),
 }
 
@@ -252,7 +264,7 @@ def test_after_disable_a_compiled_model_runs_on_pytorch(by_definition):
     assert not served()
 
 
-def losses(model, run, steps=12, dtype=torch.bfloat16):
+def losses(model, run, steps=20, dtype=torch.bfloat16):
     generator = torch.Generator("cuda").manual_seed(1)
     x = torch.randn(32, 3, 64, 64, device="cuda", generator=generator).to(next(model.parameters()).dtype)
     labels, found = torch.arange(32, device="cuda") % 4, []

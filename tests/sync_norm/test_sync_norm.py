@@ -54,13 +54,11 @@ def test_two_ranks_of_unequal_batches_make_one_batch_norm(device):
         list(zip(dy.split(3), x.split(3), strict=True)),
         torch.tensor([12, 8], dtype=torch.int32, device=device),
     )
-    assert aten._aten_statistics(x, 1e-5) is NotImplemented
-    with tridnn.options(deterministic=True):
-        saved = aten._aten_statistics(x, 1e-5)
-        y = torch.cat([aten._aten_forward(own, weight, bias, *saved, 1e-5) for _, own in ranks])
-        parts = [aten._aten_backward_sums(*own, *saved, weight, True, True, True) for own in ranks]
-        *sums, dweight, dbias = map(sum, zip(*parts, strict=True))
-        dx = torch.cat([aten._aten_backward(*own, *saved, weight, *sums, counts[:, None]) for own in ranks])
+    saved = aten._aten_statistics(x, 1e-5)
+    y = torch.cat([aten._aten_forward(own, weight, bias, *saved, 1e-5) for _, own in ranks])
+    parts = [aten._aten_backward_sums(*own, *saved, weight, True, True, True) for own in ranks]
+    *sums, dweight, dbias = map(sum, zip(*parts, strict=True))
+    dx = torch.cat([aten._aten_backward(*own, *saved, weight, *sums, counts[:, None]) for own in ranks])
     torch.testing.assert_close([y, dx, dweight, dbias], expected, rtol=1e-5, atol=1e-5)
 
 

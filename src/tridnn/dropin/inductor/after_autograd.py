@@ -14,6 +14,7 @@ from tridnn.core.tensors import accumulator_dtype
 from tridnn.dropin.inductor import compat
 from tridnn.dropin.inductor.emitting import emit
 from tridnn.dropin.inductor.lifting import Call, as_call
+from tridnn.dropin.inductor.memory import HeldMemory
 from tridnn.dropin.inductor.values import fake, is_ours, layout_of, new_node
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.ops.conv import op as conv_op
@@ -43,6 +44,7 @@ class _Dataflow:
 
     def __init__(self, graph: fx.Graph, calls: dict[fx.Node, Call]) -> None:
         self.calls, self._places = calls, {node: place for place, node in enumerate(graph.nodes)}
+        self._memory = HeldMemory(self._places, calls)
 
     def result(self, node: fx.Node) -> Any:
         """The image that an epilogue could go on with."""
@@ -102,6 +104,8 @@ class _Dataflow:
         keeps_result = not is_frozen if is_forward else norm.attrs.activation == IDENTITY
         if list(norm.tensors).count(result) > 1 or (others and not keeps_result):
             return "the result between them has another reader"
+        if is_forward and not is_frozen and self._memory.peaks_higher_if_fused(chain.nodes[0], node):
+            return "to keep the convolution's input until the norm is done would raise the peak memory"
         # An earlier reader moves behind the fused call, and so must not lead to one of its operands.
         first_reader = min(map(self._places.__getitem__, result.users))
         is_ready = all(self._places[each] < first_reader for each in node.all_input_nodes)
