@@ -264,14 +264,15 @@ def test_after_disable_a_compiled_model_runs_on_pytorch(by_definition):
     assert not served()
 
 
-def losses(model, run, steps=20, dtype=torch.bfloat16):
-    generator = torch.Generator("cuda").manual_seed(1)
-    x = torch.randn(32, 3, 64, 64, device="cuda", generator=generator).to(next(model.parameters()).dtype)
+def losses(model, run, steps=20):
+    """The labels can be learnt and the steps are short, so that training does not magnify rounding."""
     labels, found = torch.arange(32, device="cuda") % 4, []
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    x = torch.randn(32, 3, 64, 64, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
+    x = (x + functional.one_hot(labels)[:, :3, None, None]).to(next(model.parameters()).dtype)
+    optimizer = torch.optim.SGD(model.parameters(), 0.03)
     for _ in range(steps):
         optimizer.zero_grad()
-        with torch.autocast("cuda", dtype, enabled=x.dtype != torch.float64):
+        with torch.autocast("cuda", torch.bfloat16, enabled=x.dtype != torch.float64):
             loss = functional.cross_entropy(run(x), labels)
         loss.backward()
         optimizer.step()

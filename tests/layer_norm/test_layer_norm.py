@@ -186,3 +186,9 @@ def test_an_empty_batch(device):
 )
 def test_driver_lines(line, expected):
     assert [*map(str, problems_in(line))] == [f"layer_norm {expected}"]
+
+
+def test_a_problem_from_tensors():
+    x, weight = torch.empty(4, 8, device="meta"), torch.empty(8, device="meta")
+    problem = tridnn.LayerNormProblem.from_tensors(x, weight, direction="backward", rms=True)
+    assert str(problem) == "layer_norm backward fp32 rms x=4x8 weight=8 dweight=8"

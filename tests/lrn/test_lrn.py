@@ -118,3 +118,8 @@ def test_driver_lines():
     assert str(problem) == "lrn backward fp16 cross_channel x=2x9x32x32 size=3"
     with pytest.raises(tridnn.TridnnError, match="--mode cross"):
         problems_in("MIOpenDriver lrn -n 2")
+
+
+def test_a_problem_from_tensors():
+    problem = tridnn.LrnProblem.from_tensors(channels_last(torch.empty(2, 6, 3, 2, device="meta")), 4, "backward")
+    assert str(problem) == "lrn backward fp32 cross_channel x=2x6x3x2:last size=4"

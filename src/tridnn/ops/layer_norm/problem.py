@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
+from torch import Tensor
+
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.problem import Problem, nearby
 from tridnn.core.problem_string import ProblemString
@@ -49,6 +51,20 @@ class LayerNormProblem(Problem):
         return LayerNormProblem(
             direction, rms, tuple((name, given[name]) for name in _OPERANDS[direction] if name in given)
         )
+
+    @staticmethod
+    def from_tensors(
+        x: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        direction: str = "forward",
+        rms: bool = False,
+    ) -> LayerNormProblem:
+        """The rows of `x` are normalised. Backward, each parameter gets a gradient. Meta tensors are enough."""
+        given = {name: TensorSpec.of(each) for name, each in (("weight", weight), ("bias", bias)) if each is not None}
+        if direction == "backward":
+            return LayerNormProblem.from_tensors(x, weight, bias, rms=rms).gradients(given)[0]
+        return LayerNormProblem.of(direction, rms, x=TensorSpec.of(x), **given)
 
     @property
     def x(self) -> TensorSpec:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
+from torch import Tensor
+
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.problem import Problem
 from tridnn.core.problem_string import ProblemString
@@ -53,6 +55,11 @@ class LrnProblem(Problem):
         """By default, the other tensors are dense, in x's memory format."""
         usual = x.densified()
         return LrnProblem(direction, size, x, result or usual, dy or (usual if direction == "backward" else None))
+
+    @staticmethod
+    def from_tensors(x: Tensor, size: int, direction: str = "forward") -> LrnProblem:
+        """Meta tensors are enough."""
+        return LrnProblem.of(direction, size, TensorSpec.of(x))
 
     @cached_property
     def inputs(self) -> Mapping[str, TensorSpec]:
