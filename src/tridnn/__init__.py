@@ -28,6 +28,7 @@ from tridnn.ops.layer_norm.functional import layer_norm, rms_norm
 from tridnn.ops.layer_norm.problem import LayerNormProblem
 from tridnn.ops.lrn.functional import local_response_norm
 from tridnn.ops.lrn.problem import LrnProblem
+from tridnn.ops.matmul.problem import MatmulProblem
 from tridnn.ops.nll.functional import nll_loss
 from tridnn.ops.nll.problem import NllProblem
 from tridnn.ops.norm.functional import batch_norm, group_norm, instance_norm
@@ -51,6 +52,7 @@ from tridnn.ops.pool.functional import (
     max_pool3d,
 )
 from tridnn.ops.pool.problem import PoolProblem
+from tridnn.ops.reduction.problem import ReductionProblem
 from tridnn.ops.rnn.problem import RnnProblem
 from tridnn.ops.softmax.functional import log_softmax, softmax
 from tridnn.ops.softmax.problem import SoftmaxProblem
@@ -71,11 +73,13 @@ __all__ = [
     "LaunchGeometryError",
     "LayerNormProblem",
     "LrnProblem",
+    "MatmulProblem",
     "NllProblem",
     "NormProblem",
     "PadProblem",
     "PointwiseProblem",
     "PoolProblem",
+    "ReductionProblem",
     "RedzoneAllocator",
     "RnnProblem",
     "SoftmaxProblem",

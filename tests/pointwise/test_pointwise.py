@@ -11,7 +11,9 @@ from support.definitions import ACTIVATIONS
 from tridnn.core.epilogue import Activation
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import DTYPES, TensorSpec
-from tridnn.ops.pointwise.problem import ARITHMETIC, BINARY, PointwiseProblem
+from tridnn.ops.pointwise.expression import ARITY
+from tridnn.ops.pointwise.problem import PointwiseProblem
+from tridnn.ops.pointwise.testing import ARITHMETIC
 from tridnn.tuning.verification import verify
 
 LAYOUTS = [
@@ -25,7 +27,15 @@ LAYOUTS = [
     "forward fp64 exp x=1x1 result=1x1:bf16",
     "forward fp32 neg x=0x3",
     "backward bf16 gelu dy=2x8x3x3:0,0,0,0 x=2x8x3x3:last",
+    "forward fp16 mul(x0,x1);relu,upper:6.0(t0);silu(x1,t0);sub(t1,t2) x0=2x24x5x7:last x1=24x1x1:fp32",
+    "forward fp32 index:-1(x0);index:-2(x0);cmp_ge(t0,t1);logical_and(t2,x1) x0=9x9 x1=3x1x9:bool result=3x9x9:bool",
+    "forward fp32 index:-1(x0);binary_select(t0,x1,x0) x0=3x1:bool x1=3x4:int64 result=3x4:int32",
+    "forward fp32 tanh x=9 result=9:fp64 precision=fp64",
 ]
+EVERY_FUNCTION = ";".join(
+    f"{name}({','.join([f't{place - 1}' if place else 'x0', 'x1', 'x0'][:count])})"
+    for place, (name, count) in enumerate(ARITY.items())
+)
 
 
 def run(function, *operands, direction="forward"):
@@ -80,8 +90,22 @@ def test_second_derivatives_match_pytorch(activation):
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_arithmetic_follows_ieee_on_special_values(name, device):
     values = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -3.0], device=device)
-    operands = (values[:, None], values) if name in BINARY else (values,)
-    torch.testing.assert_close(run(name, *operands), ARITHMETIC[name](*operands), equal_nan=True)
+    operands = (values, values[:, None], values[:, None, None])[: ARITY[name]]
+    torch.testing.assert_close(run(name, *operands), ARITHMETIC[name](*operands).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-14)])
+@pytest.mark.parametrize("name", ["log", "erf", "sin", "tan"])
+def test_transcendental_functions_keep_their_digits(name, dtype, tolerance, device):
+    x = sweep(dtype, device)
+    expected = ARITHMETIC[name](x.double())
+    torch.testing.assert_close(run(name, x).double(), expected, rtol=tolerance, atol=0, equal_nan=True)
+
+
+def test_integers_are_exact_past_the_digits_of_fp32(device):
+    a = torch.tensor([2**30 + 1, -7], dtype=torch.int32, device=device)
+    assert run("add(x0,x1);div(t0,x1)", a, a.new_tensor([1, 2])).tolist() == [2**30 + 2, -2]
+    assert Problem.parse(f"pointwise forward fp16 index:-1(x0) x0={2**24 + 1}").precision == "fp64"
 
 
 def test_a_clipped_gradient_is_zero_even_where_dy_is_not_finite(device):
@@ -119,6 +143,11 @@ def test_random_strides_and_broadcasts(data, shape):
         ("backward fp32 add dy=2 x=2", "no backward pointwise function"),
         ("sideways fp32 relu x=2", "direction"),
         ("forward fp32 cube x=2", "no activation"),
+        ("forward fp32 add(x0) x0=2", "no function add of 1"),
+        ("forward fp32 neg(t0) x0=2", "does not precede"),
+        ("forward fp32 neg(x1) x0=2 x1=2", "must read every operand"),
+        ("forward fp32 neg(neg(x0)) x0=2", "is no term"),
+        ("forward fp32 index:-2(x0) x0=2", "no axis -2"),
         ("forward int8 relu x=2", "one of fp16"),
     ],
 )
@@ -132,6 +161,13 @@ def test_invalid_problems_name_the_cause(line, cause):
 def test_it_compiles_for_every_target(arch):
     for line in (LAYOUTS[3], LAYOUTS[7], "backward fp64 gelu dy=64 x=64", "forward bf16 relu,upper:6 x=4294967296"):
         assert compile_schedule(tridnn.explain(Problem.parse(f"pointwise {line}"), arch)[0].schedule, arch)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_function_compiles_for_every_target(arch):
+    problem = Problem.parse(f"pointwise forward fp32 {EVERY_FUNCTION} x0=2048 x1=2048:bool")
+    assert compile_schedule(tridnn.explain(problem, arch)[0].schedule, arch)
 
 
 @pytest.mark.offline

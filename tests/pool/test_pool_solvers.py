@@ -3,6 +3,7 @@
 from math import inf, nan
 
 import pytest
+import torch
 
 from support.compiling import ARCHITECTURES
 from support.conformance import check_non_finite_values_stay_put, compile_each_solver, verify_each_solver
@@ -23,12 +24,30 @@ LAYERS = [
     "fp32 adaptive x=2x3x5x17x19 size=2,3,2",
     "bf16 average x=2x8x4x4x6:last y=2x8x2x2x3 size=2",
 ]
+UNEVEN = [
+    "fp32 max x=2x3x6x7 size=3,2 stride=2,1 padding=2,0 post_padding=0,1 zero_padding=yes argmax=2x3x3x7:int32",
+    "fp32 average x=2x3x6x6 size=6 stride=4 post_padding=4,5 count_include_pad=no",
+    "fp16 average x=2x8x7:last size=3 stride=2 padding=2 post_padding=1",
+]
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_solver(layer, direction, device):
     verify_each_solver(f"pool {direction} {layer}", device)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("layer", UNEVEN)
+def test_padding_that_pytorch_lacks(layer, direction):
+    verify_each_solver(f"pool {direction} {layer}", torch.device("cpu"))
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("direction", "arch"), [("forward", "sm_90"), ("forward", "gfx942"), ("backward", "sm_90")])
+def test_zero_padding_and_narrow_indices_compile(direction, arch):
+    assert compile_each_solver(f"pool {direction} {UNEVEN[0]}", arch)
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])

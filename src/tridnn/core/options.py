@@ -39,6 +39,7 @@ class Env:
     promises_bits: bool  # whether tridnn's own options ask for determinism, and not just PyTorch's switches
     conv_tf32: bool
     rnn_tf32: bool
+    matmul_tf32: bool = False
 
 
 SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -72,7 +73,7 @@ def _env(changes: Changes, switches: tuple[bool | str, ...], is_borrowed: bool, 
     chosen = chosen._replace(deterministic=bool(promises_bits or asked_pytorch))
     # Without cuDNN, PyTorch runs these layers as matmuls.
     conv_tf32, rnn_tf32 = (allowed and (own if cudnn_enabled else matmul) == "tf32" for own in (conv, rnn))
-    return Env(chosen, promises_bits, conv_tf32, rnn_tf32)
+    return Env(chosen, promises_bits, conv_tf32, rnn_tf32, allowed and matmul == "tf32")
 
 
 def is_promise(changes: Changes) -> bool:

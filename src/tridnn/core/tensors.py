@@ -17,9 +17,12 @@ from tridnn.core.errors import InvalidArgumentError
 ALIGNMENT = 16  # bytes: what vector loads and TMA ask of an address
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+EXACT_DTYPES = {"int32": torch.int32, "int64": torch.int64, "bool": torch.bool}  # of indices and masks
 MAX_ELEMENTS = 2**48  # as many as a GPU has addresses
 
-_SPEC_TEXT = re.compile(r"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::(\w\w\d\d))?(:misaligned)?")
+_SPEC_DTYPES = DTYPES | EXACT_DTYPES
+_SPEC_DTYPE_NAMES = {dtype: name for name, dtype in _SPEC_DTYPES.items()}
+_SPEC_TEXT = re.compile(rf"(\d+(?:x\d+)*)(?::(last|\d+(?:,\d+)*))?(?::({'|'.join(_SPEC_DTYPES)}))?(:misaligned)?")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -136,7 +139,7 @@ class TensorSpec:
             is_last = self.strides == dense_strides(self.shape, channels_last=True)
             parts.append("last" if is_last else ",".join(map(str, self.strides)))
         if self.dtype != usual_dtype:
-            parts.append(DTYPE_NAMES[self.dtype])
+            parts.append(_SPEC_DTYPE_NAMES[self.dtype])
         return ":".join(parts if self.aligned else [*parts, "misaligned"])
 
     @staticmethod
@@ -144,10 +147,10 @@ class TensorSpec:
         if re.search(r"\d{20}", text):
             raise InvalidArgumentError(f"{text[:40]!r} is no tensor: a size or a stride has too many digits")
         match = _SPEC_TEXT.fullmatch(text)
-        if not match or (match[3] and match[3] not in DTYPES):
+        if not match:
             raise InvalidArgumentError(f"{text!r} is no tensor: expected the likes of 8x64x56x56 or 8x64x56x56:last")
         sizes, layout, dtype, misaligned = match.groups()
         shape = tuple(map(int, sizes.split("x")))
         named = layout in (None, "last")
         strides = dense_strides(shape, layout == "last") if named else tuple(map(int, layout.split(",")))
-        return TensorSpec(shape, strides, DTYPES.get(dtype, usual_dtype), not misaligned)
+        return TensorSpec(shape, strides, _SPEC_DTYPES.get(dtype, usual_dtype), not misaligned)

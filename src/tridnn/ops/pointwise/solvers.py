@@ -1,76 +1,30 @@
-"""The pointwise kernel. Its columns are the result's innermost dimension, and the other dimensions index its rows."""
+"""The pointwise solver. Its columns are the result's innermost dimension, and the other dimensions index its rows."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-import triton
-import triton.language as tl
 
 from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv, power_of_two
 from tridnn.core.limits import chunked
-from tridnn.core.schedule import Integer, Launch, Schedule, View
+from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
-from tridnn.kernels.activations import DeviceActivation, activate, activation_gradient, device_activation
-from tridnn.kernels.indexing import Strided, address, hinted, needs_int64_index, strided, unravel, vector_length
+from tridnn.core.tensors import TensorSpec
+from tridnn.kernels.activations import device_activation
+from tridnn.kernels.indexing import Strided, hinted, needs_int64_index, strided, vector_length
 from tridnn.kernels.merging import merged
-from tridnn.kernels.pdl import pdl_wait, supports_pdl
+from tridnn.kernels.pdl import supports_pdl
+from tridnn.ops.pointwise.kernels import DeviceTerm, pointwise
 from tridnn.ops.pointwise.problem import PointwiseProblem, expanded
 
 _TILE_ELEMENTS = 2048
+_MAX_VECTOR = 8  # elements
+_COUNTER = "counter"  # stands for the buffer of a view whose offsets are its values
 _TRANSPOSING_BLOCK_N = 64  # This leaves enough rows to coalesce an operand that is contiguous along them.
-
-
-@triton.jit
-def pointwise(
-    operands: tl.tuple,
-    result: Strided,
-    activation: DeviceActivation,
-    row_shape: tl.tuple,
-    columns: tl.tensor,
-    first_program: tl.tensor,
-    OPERATION: tl.constexpr,
-    DOUBLE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Applies OPERATION to one or two operands. A program owns BLOCK_M rows by BLOCK_N columns."""
-    row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, tl.cdiv(columns, BLOCK_N)))
-    row = unravel(row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], row_shape)
-    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    index, mask = row + (column,), (row[0] < row_shape[0]) & (column < columns)
-    pdl_wait(PDL)
-    a = tl.load(address(operands[0], index), mask, 0.0).to(tl.float64 if DOUBLE else tl.float32)
-    if len(operands) == 2:
-        b = tl.load(address(operands[1], index), mask, 0.0).to(a.dtype)
-    if OPERATION == "add":
-        value = a + b
-    elif OPERATION == "sub":
-        value = a - b
-    elif OPERATION == "mul":
-        value = a * b
-    elif OPERATION == "div":
-        value = a / b if DOUBLE else tl.div_rn(a, b)
-    elif OPERATION == "min":
-        value = tl.minimum(a, b, tl.PropagateNan.ALL)
-    elif OPERATION == "max":
-        value = tl.maximum(a, b, tl.PropagateNan.ALL)
-    elif OPERATION == "neg":
-        value = a * -1
-    elif OPERATION == "exp":
-        value = tl.exp(a)
-    elif OPERATION == "rsqrt":
-        value = 1 / tl.sqrt(a) if DOUBLE else tl.div_rn(1.0, tl.sqrt_rn(a))
-    elif OPERATION == "forward":
-        value = activate(a, activation)
-    else:
-        value = activation_gradient(a, b, activation)
-    tl.store(address(result, index), value.to(result.base.dtype.element_ty), mask)
 
 
 @dataclass(frozen=True)
@@ -96,20 +50,20 @@ class Elementwise:
         *operands, result = views = _coalesced_views(problem)
         *outer, rows, columns = result.shape
         int64_index, pdl = needs_int64_index(views), supports_pdl(target)
-        vector, function = max(map(vector_length, views)), problem.function
+        vector = max(map(_vector, views))
         # Only an axis that is contiguous gains from a hint, and each hint may cost another binary.
         row_vector = vector if any(view.strides[-2] == 1 for view in views) else 1
         arguments = {
-            "operands": tuple(strided(view, int64_index) for view in operands),
-            "result": strided(result, int64_index),
-            "activation": device_activation(Activation() if isinstance(function, str) else function),
+            "operands": tuple(_argument(view, int64_index) for view in operands),
+            "result": _argument(result, int64_index),
+            "terms": _device_terms(problem),
             "row_shape": (
                 *(Integer(size, int64_index=int64_index) for size in outer),
                 hinted(rows, row_vector, int64_index),
             ),
             "columns": hinted(columns, vector, int64_index),
-            "OPERATION": function if isinstance(function, str) else problem.direction,
-            "DOUBLE": any(view.dtype == torch.float64 for view in operands),
+            "TERMS": len(problem.expression.terms),
+            "DOUBLE": problem.precision == "fp64",
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
             "PDL": pdl,
@@ -119,14 +73,45 @@ class Elementwise:
         return Schedule(chunked(launch, target, int64_index), order=None)
 
 
+def _vector(view: View) -> int:
+    return min(vector_length(view), _MAX_VECTOR)
+
+
+def _argument(view: View, int64_index: bool) -> Strided:
+    found = strided(replace(view, dtype=torch.uint8) if view.dtype == torch.bool else view, int64_index, _vector(view))
+    return found._replace(base=None) if view.buffer == _COUNTER else found
+
+
+def _device_terms(problem: PointwiseProblem) -> tuple[DeviceTerm, ...]:
+    """Counters come between the operands and the terms, and an `index` term passes its own on."""
+    loaded, counters, found = len(problem.operands), list(problem.indexed_shapes), []
+    for place, (function, arguments, _) in enumerate(problem.expression.terms):
+        arguments = tuple(each if each < loaded else each + len(counters) for each in arguments)
+        if place in counters:
+            function, arguments = Activation(), (loaded + counters.index(place),)
+        operation = function if isinstance(function, str) else ("activation", "gradient")[len(arguments) - 1]
+        activation = device_activation(Activation() if isinstance(function, str) else function)
+        found.append(DeviceTerm(Constant(operation), tuple(map(Constant, arguments)), activation))
+    return tuple(found)
+
+
+def _counters(problem: PointwiseProblem) -> list[View]:
+    found = []
+    for place, shape in problem.indexed_shapes.items():
+        axis = problem.expression.terms[place].axis
+        counter = TensorSpec(shape, tuple(int(dim == axis) for dim in range(-len(shape), 0)), torch.float64)
+        found.append(View.whole(_COUNTER, expanded(counter, problem.result.shape)))
+    return found
+
+
 def _coalesced_views(problem: PointwiseProblem) -> list[View]:
-    """The operands and then the result, broadcast to one shape and merged into few dimensions, but at least two.
+    """The operands, the counters and the result, broadcast to one shape and merged into two dimensions or more.
 
     The result's smallest stride comes last. If an operand has another layout, its contiguous dimension comes before.
     """
-    specs = {**problem.inputs, **problem.outputs}
-    views = [View.whole(name, expanded(spec, problem.result.shape)) for name, spec in specs.items()]
-    result = views[-1]
+    (result,) = map(problem.view, problem.outputs)
+    operands = [View.whole(name, expanded(spec, result.shape)) for name, spec in problem.inputs.items()]
+    views = [*operands, *_counters(problem), result]
     dims = sorted(range(len(result.shape)), key=lambda dim: -result.strides[dim])
     views = merged([view.permute(*dims) for view in views], first=0)
     views = [view.unsqueeze(0, max(2 - len(view.shape), 0)) for view in views]

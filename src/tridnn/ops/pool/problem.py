@@ -18,8 +18,8 @@ from tridnn.core.tensors import DTYPE_NAMES, DTYPES, TensorSpec
 from tridnn.ops.pool.window import Sizes, Window
 
 _READERS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(("size", "stride", "padding", "dilation"), integers),
-    **dict.fromkeys(("ceil_mode", "count_include_pad", "adaptive", "indices"), switch),
+    **dict.fromkeys(("size", "stride", "padding", "dilation", "post_padding"), integers),
+    **dict.fromkeys(("ceil_mode", "count_include_pad", "adaptive", "indices", "zero_padding"), switch),
     "divisor": int,
 }
 
@@ -46,8 +46,11 @@ class PoolProblem(Problem):
             raise InvalidArgumentError(f"the output, or its gradient, must have shape {shape}, not {self.y.shape}")
         if self.x.dtype not in DTYPE_NAMES or self.y.dtype != self.x.dtype:
             raise UnsupportedError(f"pooling takes one of {', '.join(DTYPES)}, not {self.x.dtype} to {self.y.dtype}")
-        if self.indices and (self.window.mode, self.indices.shape, self.indices.dtype) != ("max", shape, torch.int64):
-            raise InvalidArgumentError(f"indices belong to max pooling, and must be int64 of shape {shape}")
+        if self.indices and (self.window.mode, self.indices.shape) != ("max", shape):
+            raise InvalidArgumentError(f"indices belong to max pooling, and must have shape {shape}")
+        index_dtypes = (torch.int64, torch.int32) if math.prod(self.x.shape[2:]) <= 2**31 else (torch.int64,)
+        if self.indices and self.indices.dtype not in index_dtypes:
+            raise InvalidArgumentError("indices must be int64, or int32 for an image of at most 2^31 pixels")
         if self.direction == "backward" and self.window.mode == "max" and not self.indices:
             raise InvalidArgumentError("the gradient of max pooling needs the indices")
         for name, spec in self.outputs.items():
@@ -103,10 +106,11 @@ class PoolProblem(Problem):
     @classmethod
     def from_words(cls, words: Sequence[str]) -> PoolProblem:
         """Reads the likes of `forward bf16 max x=8x64x112x112:last size=3 stride=2 padding=1`."""
-        direction, mode, tensors, given = ProblemString.read(words, ("x", "y"), _READERS)
+        direction, mode, tensors, given = ProblemString.read(words, ("x", "y", "argmax"), _READERS)
         settings: dict[str, Any] = {"size": (), **given}
         x, indices = tensors["x"], settings.pop("indices", True)
-        return cls.of(direction, Window.of(mode, len(x.shape) - 2, **settings), x, tensors.get("y"), indices)
+        found = cls.of(direction, Window.of(mode, len(x.shape) - 2, **settings), x, tensors.get("y"), indices)
+        return replace(found, indices=tensors.get("argmax", found.indices))
 
     def __str__(self) -> str:
         window = self.window
@@ -115,6 +119,8 @@ class PoolProblem(Problem):
         if window.mode == "max" and not self.indices:
             settings["indices"] = False
         tensors = {"x": self.x} if self.y == self.x.densified(self.y.shape) else {"x": self.x, "y": self.y}
+        if self.indices and self.indices.dtype != torch.int64:
+            tensors["argmax"] = self.indices
         return f"{self.primitive} {ProblemString(self.direction, window.mode, tensors, settings)}"
 
     def __repr__(self) -> str:

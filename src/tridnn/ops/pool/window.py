@@ -24,6 +24,8 @@ class Window(NamedTuple):
     count_include_pad: bool = True
     divisor: int | None = None
     adaptive: bool = False  # of a maximum
+    post_padding: tuple[int, ...] | None = None  # after each axis, where PyTorch's rule does not give it
+    zero_padding: bool = False  # whether zeros in the padding compete for a maximum, with an index of -1
 
     @staticmethod
     def of(
@@ -37,6 +39,8 @@ class Window(NamedTuple):
         count_include_pad: bool = True,
         divisor: int | None = None,
         adaptive: bool = False,
+        post_padding: Sizes | None = None,
+        zero_padding: bool = False,
     ) -> Window:
         if mode not in ("max", "average", "adaptive"):
             raise InvalidArgumentError(f"the mode must be max, average or adaptive, not {mode!r}")
@@ -46,7 +50,13 @@ class Window(NamedTuple):
         has_no_stride = stride is None or (isinstance(stride, Sequence) and not stride)
         stride = size if has_no_stride else _per_axis("stride", stride, rank, 1)
         padding, dilation = _per_axis("padding", padding, rank, 0), _per_axis("dilation", dilation, rank, 1)
-        if any(2 * pad > taps for pad, taps in zip(padding, size, strict=True)):
+        if post_padding is not None:
+            post_padding = _per_axis("post_padding", post_padding, rank, 0)
+            if adaptive or mode == "adaptive" or ceil_mode or max(dilation) > 1:
+                raise InvalidArgumentError("post_padding is for plain windows, with no ceil_mode and no dilation")
+            if any(max(pads) >= taps for taps, *pads in zip(size, padding, post_padding, strict=True)):
+                raise InvalidArgumentError(f"padding {padding} and {post_padding} must be less than the window {size}")
+        elif any(2 * pad > taps for pad, taps in zip(padding, size, strict=True)):
             raise InvalidArgumentError(f"padding {padding} must be at most half of kernel_size {size}")
         divisor = None if divisor is None else as_integer("divisor_override", divisor)
         if divisor == 0:
@@ -55,12 +65,18 @@ class Window(NamedTuple):
             raise InvalidArgumentError("only max pooling has a dilation")
         if adaptive and (mode != "max" or any(padding) or max(dilation) > 1):
             raise InvalidArgumentError("adaptive is a setting of max pooling, with no padding and no dilation")
+        if zero_padding and (mode != "max" or post_padding is None):
+            raise InvalidArgumentError("zero_padding is a setting of max pooling, with post_padding")
         counting = (bool(ceil_mode), bool(count_include_pad), divisor)
-        return Window(mode, size, stride, padding, dilation, *counting, adaptive)
+        return Window(mode, size, stride, padding, dilation, *counting, adaptive, post_padding, bool(zero_padding))
 
     @property
     def is_adaptive(self) -> bool:
         return self.adaptive or self.mode == "adaptive"
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.padding) or any(self.post_padding or ())
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -74,13 +90,15 @@ class Window(NamedTuple):
             )
         if self.is_adaptive:
             return (*shape[:2], *self.size)
-        image = tuple(map(self._windows, shape[2:], self.extents, self.stride, self.padding))
+        image = tuple(
+            map(self._windows, shape[2:], self.extents, self.stride, self.padding, self.post_padding or self.padding)
+        )
         if min(image) < 1:
             raise InvalidArgumentError(f"a window of {self.extents} does not fit the padded input {tuple(shape[2:])}")
         return (*shape[:2], *image)
 
-    def _windows(self, size: int, extent: int, stride: int, padding: int) -> int:
-        last = (size + 2 * padding - extent + (stride - 1) * self.ceil_mode) // stride
+    def _windows(self, size: int, extent: int, stride: int, padding: int, post_padding: int) -> int:
+        last = (size + padding + post_padding - extent + (stride - 1) * self.ceil_mode) // stride
         starts_past_input = self.ceil_mode and last * stride >= size + padding
         return last if starts_past_input else last + 1  # PyTorch 2.11 cannot subtract a bool from a symbolic size
 

@@ -43,13 +43,14 @@ def pool_forward(
     starts, stops = window_bounds(out, params)
     window = image_at(x, nc, starts)
     IDENTITY: tl.constexpr = _NEG_INF if params.MODE == "max" else 0.0
+    PADDING: tl.constexpr = 0.0 if params.ZERO_PADDING else IDENTITY
     acc = full_tile(nc, IDENTITY, params)
     argmax = tl.broadcast_to(flat_index(_first_pixel(starts, params), params), acc.shape)
     pdl_wait(params.PDL)
     for iteration in range(taps.iterations):
         for i in tl.static_range(taps.UNROLL):
             offset, pixel, inside = _locate_tap(unravel(iteration * taps.UNROLL + i, taps.shape), starts, stops, params)
-            value = widened(tl.load(pointers(window, offset), mask & inside, IDENTITY), params.DOUBLE)
+            value = widened(tl.load(pointers(window, offset), mask & inside, PADDING), params.DOUBLE)
             if params.MODE != "max":
                 acc += value
             elif indices is None:
@@ -57,6 +58,8 @@ def pool_forward(
             else:
                 wins = (value > acc) | (value != value)  # As in PyTorch, the first maximum or the last NaN wins.
                 acc, argmax = tl.where(wins, value, acc), tl.where(wins, flat_index(pixel, params), argmax)
+                if params.ZERO_PADDING:
+                    argmax = tl.where(wins & ~inside, -1, argmax)
     if params.MODE != "max":
         acc = divide_by_count(acc, out, params, y.base.dtype.element_ty)
     store_tile(y, nc, out, acc, mask)

@@ -44,7 +44,7 @@ def max_adaptive_taps(size: int, count: int) -> int:
 def as_global_average(problem: PoolProblem) -> PoolProblem | None:
     """The problem in 1-D, if it averages whole images and their strides let them be flattened."""
     window, (x,) = simplified_window(problem), merged([View.whole("x", problem.x)], first=2)
-    if window.mode != "average" or window.size != problem.x.shape[2:] or any(window.padding) or len(x.shape) > 3:
+    if window.mode != "average" or window.size != problem.x.shape[2:] or window.is_padded or len(x.shape) > 3:
         return None
     row = Window.of("average", 1, x.shape[2], divisor=window.divisor)
     return replace(problem, window=row, x=x, y=problem.y.permute(0, 1, 2))

@@ -96,6 +96,7 @@ def pool_launches(
         MODE=Constant(window.mode),
         ADAPTIVE=Constant(window.is_adaptive),
         COUNT_INCLUDE_PAD=Constant(window.count_include_pad),
+        ZERO_PADDING=Constant(window.zero_padding),
         DOUBLE=Constant(problem.x.dtype == torch.float64),
         PDL=Constant(pdl),
     )
@@ -118,6 +119,6 @@ def pool_launches(
 def _uniform_divisor(window: Window) -> int | None:
     """An average's divisor, if every window has the same."""
     counts_every_tap = (
-        window.mode == "average" and not window.ceil_mode and (window.count_include_pad or not any(window.padding))
+        window.mode == "average" and not window.ceil_mode and (window.count_include_pad or not window.is_padded)
     )
     return window.divisor or (math.prod(window.size) if counts_every_tap else None)

@@ -31,6 +31,7 @@ class PoolParams(NamedTuple):
     MODE: Any
     ADAPTIVE: Any
     COUNT_INCLUDE_PAD: Any
+    ZERO_PADDING: Any
     DOUBLE: Any
     PDL: Any
 

@@ -1,0 +1,1 @@
+"""Sums, products, extremes and norms over any axes of a tensor."""
