@@ -102,18 +102,21 @@ def test_a_data_gradient_takes_an_epilogue_too(device):
     assert_runs_like_pytorch(graph, device, 1e-12)
 
 
-def chain(length):
+def chain(length, step=lambda graph, x: graph.pointwise("tanh", x)):
     graph = Graph()
     result = graph.tensor(IMAGE)
     for _ in range(length):
-        result = graph.pointwise("tanh", result)
+        result = step(graph, result)
     graph.output(result)
     return graph
 
 
 def test_virtual_tensors_share_the_workspace(device):
-    assert [chain(length).workspace_bytes("sm_90") // IMAGE_BYTES for length in (1, 2, 3, 30)] == [0, 1, 2, 2]
-    assert_runs_like_pytorch(chain(5), device, 1e-6)
+    def pool(graph, x):
+        return graph.resample("maxpool", x, 3, stride=1, padding=1)
+
+    assert [chain(length, pool).workspace_bytes("sm_90") // IMAGE_BYTES for length in (1, 2, 3, 30)] == [0, 1, 2, 2]
+    assert_runs_like_pytorch(chain(5, pool), device, 0)
 
 
 def test_the_first_two_stages_compile_nothing():

@@ -41,16 +41,19 @@ def explain(workload: Workload, as_json: bool, arch: str | None) -> None:
         with workload.options_for(problem):
             candidates = _candidates(problem, steps, target)
         groups = dict.fromkeys(step.nodes for step in steps if step.nodes)  # a folded batch norm has several steps
+        kernels = steps[0].kernels if steps and not candidates[0].refusal else []
         reasons = _reasons(problem, candidates, target)
         if as_json:
             listed = [candidate_fields(each) | {"why": why} for each, why in zip(candidates, reasons, strict=True)]
             fields = {"problem": str(problem), "count": count, "target": target.arch, "shapes": problem.shapes}
-            names = {"nodes": [name for nodes in groups for name in nodes]} if steps else {}
+            names = {"nodes": [name for nodes in groups for name in nodes], "launches": kernels} if steps else {}
             emit(fields | names | {"candidates": listed})
             continue
         say(f"{click.style(str(problem), bold=True)}  # {counted(count, 'call')}, on {target.arch}")
         for nodes in groups:
             say(f"  graph nodes: {' + '.join(nodes)}{' (fused)' if len(nodes) > 1 else ''}")
+        if kernels:
+            say(f"  launches: {', '.join(kernels)}")
         for place, (candidate, reason) in enumerate(zip(candidates, reasons, strict=True)):
             status = "refused" if candidate.refusal else "could run" if place else "runs"
             config = "" if candidate.config is None else f" {candidate.config}"

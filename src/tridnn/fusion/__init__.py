@@ -1,1 +1,1 @@
-"""Fusion rules, shared by `Graph` and `convert`."""
+"""The fusion rules, shared by `Graph`, `convert` and the Inductor pass."""

@@ -45,8 +45,13 @@ class Chain(Generic[N]):
     roles: list[Role | None]  # the head's is None if it has no epilogue
     refused: tuple[N, str] | None = None  # a reader that the epilogue had room for, and why it stays apart
 
+    @property
+    def last_head(self) -> int:
+        """The place of the node whose epilogue ends the chain: its norm, if it has one."""
+        return self.roles.index(Role.NORM) if Role.NORM in self.roles else 0
+
     def has_room(self, role: Role) -> bool:
-        head, *taken = self.roles[self.roles.index(Role.NORM) if Role.NORM in self.roles else 0 :]
+        head, *taken = self.roles[self.last_head :]
         if head is None or (role in _PER_CHANNEL and head is not Role.CONVOLUTION):
             return False
         return {Role.ACTIVATION, *_COMES_BEFORE.get(role, ())}.isdisjoint(taken)

@@ -1,4 +1,4 @@
-"""Graphs of convolutions and pointwise operations, fused and run as a sequence of plans."""
+"""Graphs of hipDNN's nodes, fused and run as a sequence of plans."""
 
 from tridnn.graph.graph import Graph
 

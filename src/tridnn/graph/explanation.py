@@ -15,7 +15,7 @@ from tridnn.planner.choice import choose, explain
 
 @dataclass(frozen=True)
 class ExplainedStep:
-    nodes: tuple[str, ...]  # by name: several were fused, and none means a copy to a wider dtype
+    nodes: tuple[str, ...]  # by name: several were fused, and none means a copy to another dtype or layout
     problem: Problem
     candidates: Sequence[Candidate]  # in order of choice
     refusal: str | None
@@ -26,13 +26,19 @@ class ExplainedStep:
         return len(self.nodes) > 1
 
     @property
-    def launches(self) -> int:
+    def kernels(self) -> list[str]:
+        """The name of each launch's kernel, in stream order."""
         schedule = None if self.refusal else self.candidates[0].schedule
-        return schedule.launch_count if schedule else 0
+        return [launch.name for launch in schedule.launches] if schedule else []
+
+    @property
+    def launches(self) -> int:
+        return len(self.kernels)
 
     def __str__(self) -> str:
-        title = " + ".join(self.nodes) + (" (fused)" if self.fused else "") if self.nodes else "(a wider copy)"
-        outcome = f"refused: {self.refusal}" if self.refusal else f"{self.candidates[0]}, launches: {self.launches}"
+        title = " + ".join(self.nodes) + (" (fused)" if self.fused else "") if self.nodes else "(a copy)"
+        launches = f"launches: {self.launches} ({', '.join(self.kernels)})"
+        outcome = f"refused: {self.refusal}" if self.refusal else f"{self.candidates[0]}, {launches}"
         return f"{title}\n  {self.problem}\n  {outcome}"
 
 

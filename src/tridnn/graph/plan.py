@@ -10,28 +10,31 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.options import current_options
 from tridnn.core.target import Target
 from tridnn.graph.explanation import choose_step
-from tridnn.graph.scalars import constant, runtime_value
+from tridnn.graph.scalars import constant, launch_value, runtime_value
 from tridnn.graph.workspace import PlacedStep
-from tridnn.ir.validation import Tensors
+from tridnn.ir.tensors import Tensors
+from tridnn.planner.debug import program_type
 from tridnn.planner.plans import plan
 from tridnn.runtime.operands import Operand, check_operands
+from tridnn.runtime.program import Program
 from tridnn.runtime.stats import count_served
 
 
 class GraphPlan:
-    """The plans of a graph's steps. It holds no tensor but constant scalars, and threads may share it."""
+    """The programs of a graph's steps. It holds no tensor but constant scalars, and threads may share it."""
 
-    def __init__(self, steps: Sequence[PlacedStep], tensors: Tensors, device: torch.device) -> None:
-        self.device = device
-        self._steps = [(placed, placed.within_limit(lambda problem: plan(problem, device))) for placed in steps]
-        self.workspace_bytes = max(
-            placed.scratch_offset + step_plan.workspace_bytes for placed, step_plan in self._steps
-        )
-        self._tensors = dict(tensors)
-        written = {placed.step.writes for placed in steps}
-        used = written.union(*(placed.step.reads for placed in steps))
+    def __init__(
+        self, steps: Sequence[PlacedStep], tensors: Tensors, updates: Mapping[int, int], device: torch.device
+    ) -> None:
+        """`updates` pairs inputs with the outputs that may overwrite them."""
+        self.device, self._tensors, self._updates = device, dict(tensors), updates
+        self._steps = [(placed, _program(placed, device)) for placed in steps]
+        self.workspace_bytes = max(placed.scratch_offset + program.workspace_bytes for placed, program in self._steps)
+        written = {key for placed in steps for key in placed.step.writes}
+        used = {key for placed in steps for key in placed.step.keys}
         self._operands = {
             uid: Operand(str(tensor), tensor.spec, uid in written)
             for uid, tensor in tensors.items()
@@ -41,6 +44,7 @@ class GraphPlan:
         self._constants = {scalar.uid: constant(scalar, device) for scalar in scalars if not scalar.runtime}
         offsets = {key: offset for placed in steps for key, offset in placed.offsets.items()}
         self._runtime_scalars = [(scalar, offsets[scalar.uid]) for scalar in scalars if scalar.runtime]
+        self._launch_scalars = {uid: tensors[uid] for placed in steps for uid in placed.step.scalars.values()}
 
     def execute(self, tensors: Mapping[int, Tensor | float], workspace: Tensor | None = None) -> None:
         """Checks the tensors, which are the graph's inputs and outputs by uid, and launches on the current stream.
@@ -49,9 +53,11 @@ class GraphPlan:
         """
         self._check_uids(tensors)
         buffers = {uid: cast(Tensor, tensors[uid]) for uid in self._operands}
-        pairs = ((operand, buffers[uid]) for uid, operand in self._operands.items())
+        in_place = [old for old, new in self._updates.items() if buffers[old] is buffers[new]]
+        pairs = ((operand, buffers[uid]) for uid, operand in self._operands.items() if uid not in in_place)
         check_operands(pairs, workspace, self.workspace_bytes, self.device)
         values = [runtime_value(scalar, tensors.get(scalar.uid), self.device) for scalar, _ in self._runtime_scalars]
+        numbers = {uid: launch_value(each, tensors.get(uid), self.device) for uid, each in self._launch_scalars.items()}
         if workspace is None and self.workspace_bytes:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         memory = workspace.view(-1).view(torch.uint8) if workspace is not None and self.workspace_bytes else None
@@ -61,11 +67,11 @@ class GraphPlan:
         # As after any write in place, autograd must not trust a copy of an output that it saved.
         increment_version([buffers[uid] for uid, operand in self._operands.items() if operand.written])
         outside: dict[Hashable, Tensor] = dict((self._constants | buffers).items())
-        for placed, step_plan in self._steps:
-            *inputs, output = placed.operands(outside, memory)
-            scratch = memory[placed.scratch_offset :] if memory is not None and step_plan.workspace_bytes else None
-            step_plan.execute(inputs, [output], scratch)
-            count_served(step_plan.program.labels)
+        for placed, program in self._steps:
+            scratch = memory[placed.scratch_offset :] if memory is not None and program.workspace_bytes else None
+            scalars = tuple(numbers[uid] for uid in placed.step.scalars.values())
+            program.run(tuple(placed.operands(outside, memory)), scalars, scratch)
+            count_served(program.labels)
 
     def _check_uids(self, tensors: Mapping[int, object]) -> None:
         for uid in tensors.keys() - self._operands.keys():
@@ -76,6 +82,16 @@ class GraphPlan:
         for uid, operand in self._operands.items():
             if uid not in tensors:
                 raise InvalidArgumentError(f"{operand.name} is missing")
+
+
+def _program(placed: PlacedStep, device: torch.device) -> Program:
+    """A problem's plan has fixed scalars, so a step that sets them binds the same schedule anew."""
+    found = placed.within_limit(lambda problem: plan(problem, device))
+    if not placed.step.scalars:
+        return found.program
+    assert found.candidate.schedule is not None
+    interface = found.program.interface._replace(scalars=tuple(placed.step.scalars))
+    return program_type(current_options())(found.program.solved, found.candidate.schedule, interface, device)
 
 
 class AbsentTargetPlan:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.ir.nodes import Node
-from tridnn.ir.tensors import GraphTensor
-from tridnn.ir.validation import Tensors
+from tridnn.ir.nodes.node import Node
+from tridnn.ir.tensors import GraphTensor, Tensors
 
 _FP32 = torch.finfo(torch.float32)
 
@@ -22,9 +21,9 @@ def narrow_scalars(nodes: Sequence[Node], tensors: Tensors) -> Tensors:
     """Turns fp64 scalars into fp32 where all their readers compute in fp32, so that a scalar alone widens no node."""
     stays_double: set[int] = set()
     for node in nodes:
-        dtypes = [tensors[uid].dtype for uid in (*node.inputs, node.output) if not tensors[uid].is_scalar]
+        dtypes = [tensors[uid].dtype for uid in node.operands.values() if not tensors[uid].is_scalar]
         if torch.float64 in (node.compute_dtype, *dtypes):
-            stays_double.update(node.inputs)
+            stays_double.update(node.inputs.values())
     return {
         uid: replace(tensor, dtype=torch.float32) if uid not in stays_double and _fits_fp32(tensor) else tensor
         for uid, tensor in tensors.items()
@@ -58,6 +57,15 @@ def runtime_value(scalar: GraphTensor, value: object, device: torch.device) -> f
         value = value.item() if value.is_cpu else value
     if not isinstance(value, Real):
         raise InvalidArgumentError(f"{scalar} takes a number, or a tensor of one element on the CPU or on {device}")
-    if not abs(float(value)) <= torch.finfo(scalar.dtype).max:
+    is_float = scalar.dtype.is_floating_point  # which is checked with no tensor, since this runs at each execution
+    if not (abs(float(value)) <= torch.finfo(scalar.dtype).max if is_float else scalar.can_hold(float(value))):
         raise InvalidArgumentError(f"{scalar} must have a finite value in the range of {scalar.dtype}, not {value}")
     return float(value)
+
+
+def launch_value(scalar: GraphTensor, value: object, device: torch.device) -> float:
+    """Likewise, for a scalar that a kernel takes as a number."""
+    found = runtime_value(scalar, value, device)
+    if isinstance(found, Tensor) and not found.is_cpu:
+        raise InvalidArgumentError(f"{scalar} is passed by value: it takes a number, or a tensor on the CPU")
+    return float(found)

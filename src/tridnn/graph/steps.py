@@ -2,28 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tridnn.core.epilogue import IDENTITY
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import TensorSpec
-from tridnn.ir.nodes import Node
+from tridnn.ir.layouts import serves_as
+from tridnn.ir.nodes.node import Node
+from tridnn.ops.pointwise.problem import PointwiseProblem
 
 
 class Value(NamedTuple):
     """An operand of a step."""
 
-    key: Hashable  # a tensor's uid, or a tuple that names a temporary in the workspace
+    key: Hashable  # a tensor's uid, or a string that names a temporary in the workspace
     spec: TensorSpec
 
 
 @dataclass(frozen=True)
 class Step:
-    nodes: tuple[Node, ...]  # empty for a cast
+    nodes: tuple[Node, ...]  # empty for a copy
     problem: Problem
     reads: tuple[Hashable, ...]  # the keys of the problem's inputs
-    writes: Hashable
+    writes: tuple[Hashable, ...]
+    scalars: Mapping[str, int] = field(default_factory=dict)  # the uids of those that its launches take, by name
+
+    @property
+    def keys(self) -> tuple[Hashable, ...]:
+        return self.reads + self.writes
 
     def __str__(self) -> str:
-        return " with ".join(map(str, self.nodes)) or f"a wider copy of the tensor with uid {self.reads[0]}"
+        if self.nodes:
+            return " with ".join(map(str, self.nodes))
+        return f"a copy of the tensor with uid {next(key for key in self.keys if isinstance(key, int))}"
+
+
+class StepList:
+    """Collects steps in running order, with the copies that fit tensors to their problems."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._numbers = itertools.count()
+
+    def add(
+        self,
+        nodes: Sequence[Node],
+        problem: Problem,
+        values: Mapping[str, Value],
+        scalars: Mapping[str, int] | None = None,
+    ) -> dict[str, Value]:
+        """Takes the problem's operands by name, and returns its outputs. One that `values` lacks is a temporary."""
+        operands, copies = dict[str, Value](), list[tuple[Value, Value]]()
+        for name, spec in {**problem.inputs, **problem.outputs}.items():
+            value = values.get(name)
+            if value and serves_as(value.spec, spec):
+                operands[name] = Value(value.key, spec)
+                continue
+            operands[name] = temporary = Value(f"temporary {next(self._numbers)}", spec)
+            if value and value.spec.shape != spec.shape:
+                temporary = Value(temporary.key, TensorSpec.dense(value.spec.shape, spec.dtype))
+            if value and name in problem.inputs:
+                self._copy(value, temporary)
+            elif value:
+                copies.append((temporary, value))
+        reads, writes = (tuple(operands[name].key for name in names) for names in (problem.inputs, problem.outputs))
+        self.steps.append(Step(tuple(nodes), problem, reads, writes, scalars or {}))
+        for source, destination in copies:
+            self._copy(source, destination)
+        return {name: operands[name] for name in problem.outputs}
+
+    def _copy(self, source: Value, destination: Value) -> None:
+        problem = PointwiseProblem("forward", IDENTITY, (source.spec,), destination.spec)
+        self.steps.append(Step((), problem, (source.key,), (destination.key,)))

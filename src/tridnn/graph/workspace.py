@@ -36,10 +36,10 @@ class PlacedStep:
             raise NoSolverError(f"{self.step}: {error}") from None
 
     def operands(self, outside: Mapping[Hashable, Tensor], workspace: Tensor | None) -> Iterator[Tensor]:
-        """Yields the step's inputs and then its output. `workspace` is a flat tensor of bytes."""
+        """Yields the step's inputs and then its outputs. `workspace` is a flat tensor of bytes."""
         step = self.step
         specs = (*step.problem.inputs.values(), *step.problem.outputs.values())
-        for key, spec in zip((*step.reads, step.writes), specs, strict=True):
+        for key, spec in zip(step.keys, specs, strict=True):
             if workspace is not None and key in self.offsets:
                 start = self.offsets[key]
                 yield workspace[start : start + spec.nbytes].view(spec.dtype).as_strided(spec.shape, spec.strides)
@@ -49,18 +49,18 @@ class PlacedStep:
 
 def place(steps: Sequence[Step], outside: Collection[Hashable]) -> list[PlacedStep]:
     """Gives each tensor an offset, first fit. `outside` names those that have memory of their own."""
-    last_use = {key: index for index, step in enumerate(steps) for key in (*step.reads, step.writes)}
+    last_use = {key: index for index, step in enumerate(steps) for key in step.keys}
     alive: dict[Hashable, range] = {}
-    written = {step.writes for step in steps}
+    written = {key for step in steps for key in step.writes}
     for key in last_use:
         if key not in outside and key not in written:  # a runtime scalar, which is stored before the first step
             alive[key] = _first_fit(SCRATCH_ALIGNMENT, alive.values())
     placed = []
     for index, step in enumerate(steps):
-        if step.writes not in outside and step.writes not in alive:
-            (spec,) = step.problem.outputs.values()
-            alive[step.writes] = _first_fit(round_up(spec.nbytes, SCRATCH_ALIGNMENT), alive.values())
-        offsets = {key: alive[key].start for key in (*step.reads, step.writes) if key in alive}
+        for key, spec in zip(step.writes, step.problem.outputs.values(), strict=True):
+            if key not in outside:
+                alive[key] = _first_fit(round_up(spec.nbytes, SCRATCH_ALIGNMENT), alive.values())
+        offsets = {key: alive[key].start for key in step.keys if key in alive}
         placed.append(PlacedStep(step, offsets, max((block.stop for block in alive.values()), default=0)))
         for key in offsets:
             if last_use[key] == index:

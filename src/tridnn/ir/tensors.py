@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import torch
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.tensors import ALIGNMENT, DTYPE_NAMES, MAX_ELEMENTS, TensorSpec
+from tridnn.core.tensors import ALIGNMENT, DTYPES, EXACT_DTYPES, MAX_ELEMENTS, TensorSpec
 from tridnn.ir.blame import blamed_on
 
 MAX_RANK = 8
+INTEGERS = (torch.int32, torch.int64)
+_DTYPES = (*DTYPES.values(), *EXACT_DTYPES.values())
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class GraphTensor:
     def _fault(self) -> str | None:
         if not all(type(number) is int for number in (self.uid, *self.dims, *self.strides)):
             return "its uid, dims and strides must be integers"
-        if self.dtype not in DTYPE_NAMES:
-            return f"tridnn has no type {self.dtype!r}; it has {', '.join(map(str, DTYPE_NAMES))}"
+        if self.dtype not in _DTYPES:
+            return f"tridnn has no type {self.dtype!r}; it has {', '.join(map(str, _DTYPES))}"
         if not 1 <= len(self.dims) <= MAX_RANK:
             return f"it has {len(self.dims)} dims, where 1 to {MAX_RANK} are possible"
         if len(self.strides) != len(self.dims):
@@ -55,7 +57,7 @@ class GraphTensor:
             return f"its alignment must be a positive number of bytes, not {self.alignment!r}"
         if self.is_scalar and (self.virtual or self.spec.numel > 1):
             return "a scalar must have one element, and not be virtual"
-        if self.value is not None and not torch.tensor(self.value, dtype=self.dtype, device="cpu").isfinite():
+        if self.value is not None and not self.can_hold(self.value):
             return f"a scalar must have a finite value in the range of {self.dtype}, not {self.value}"
         return None
 
@@ -73,9 +75,27 @@ class GraphTensor:
     def is_buffer(self) -> bool:
         return not self.virtual and not self.is_scalar
 
+    def can_hold(self, value: float) -> bool:
+        """Whether a number is finite in its dtype. An integer must also be exact, as the float that keeps it."""
+        if self.dtype.is_floating_point:
+            return bool(torch.tensor(value, dtype=self.dtype, device="cpu").isfinite())
+        if self.dtype == torch.bool:
+            return value in (0, 1)
+        limits = torch.iinfo(self.dtype)
+        return abs(value) < 2**53 and value % 1 == 0 and limits.min <= value <= limits.max
+
     def empty(self, device: torch.device | str) -> torch.Tensor:
         """A new tensor that `execute` accepts in its place."""
         return self.spec.empty(device)
 
     def __str__(self) -> str:
         return f"tensor {self.name!r} (uid {self.uid})" if self.name else f"tensor with uid {self.uid}"
+
+
+Tensors = Mapping[int, GraphTensor]
+
+
+def look_up(uid: int, tensors: Tensors) -> GraphTensor:
+    if not isinstance(uid, int) or uid not in tensors:
+        raise InvalidArgumentError(f"an operand is missing: no tensor has uid {uid!r}")
+    return tensors[uid]

@@ -1,0 +1,1 @@
+"""Decides which of a graph's nodes run as one step."""

@@ -1,0 +1,53 @@
+"""Convolutions and matrix products. Their two inputs are widened to one dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.options import current_env
+from tridnn.core.tensors import TensorSpec
+from tridnn.ir.layouts import widened
+from tridnn.ir.nodes.node import Node, check_per_axis
+from tridnn.ir.tensors import Tensors
+from tridnn.ops.conv.geometry import Geometry
+from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.matmul.problem import MatmulProblem
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ConvolutionNode(Node):
+    direction: str
+    geometry: Geometry  # without its groups, which follow from the channels
+
+    def problem(self, tensors: Tensors) -> ConvProblem:
+        factors = _factors(self, tensors)
+        specs = {name[-1]: spec for name, spec in (self.specs(tensors) | factors).items()}
+        geometry = with_groups(self.geometry, specs["x"].shape, specs["w"].shape)
+        tf32 = all(spec.dtype == torch.float32 for spec in factors.values()) and current_env().conv_tf32
+        return ConvProblem(self.direction, specs["x"], specs["w"], specs["y"], geometry, tf32)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MatmulNode(Node):
+    def problem(self, tensors: Tensors) -> MatmulProblem:
+        return MatmulProblem.of(**self.specs(tensors) | _factors(self, tensors))
+
+
+def with_groups(geometry: Geometry, x: Sequence[int], w: Sequence[int]) -> Geometry:
+    rank = len(x) - 2
+    if not 1 <= rank <= 3 or len(w) != len(x):
+        raise InvalidArgumentError(f"the input's dims {x} and the filter's {w} must both number 3, 4 or 5")
+    padding = {"pre_padding": geometry.pad_before, "post_padding": geometry.pad_after}
+    check_per_axis(rank, stride=geometry.stride, dilation=geometry.dilation, **padding)
+    if x[1] % w[1]:
+        raise InvalidArgumentError(f"the channels in the input's dims {x} are no multiple of those in the filter's {w}")
+    return geometry._replace(groups=x[1] // w[1])
+
+
+def _factors(node: Node, tensors: Tensors) -> dict[str, TensorSpec]:
+    dtypes = [*(tensors[uid].dtype for uid in node.inputs.values()), *node.least_dtypes(tensors)]
+    return {name: widened(tensors[uid].spec, *dtypes) for name, uid in node.inputs.items()}
