@@ -236,6 +236,7 @@ def test_explain_names_all_the_nodes_that_share_a_problem(cli, tmp_path):
     (row,) = cli("explain", "--json", "--target", "sm_80", file).rows
     assert (row["count"], row["nodes"]) == (2, ["conv_a", "relu_a", "conv_b", "relu_b"])
     text = cli("explain", "--target", "sm_80", file).stdout
+    assert row["launches"] == ["igemm_fprop"] and "  launches: igemm_fprop\n" in text
     assert "conv_a + relu_a (fused)" in text
     assert "conv_b + relu_b (fused)" in text
 

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import tridnn
 from tridnn.core.problem import Problem
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "graphs.md").read_text(encoding="utf-8")
@@ -17,11 +16,12 @@ def test_the_examples_run_and_say_the_truth(capsys):
         for example in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL):
             exec(example, names)
         expected = torch.conv2d(names["x"], names["w"], names["bias"], padding=1).clamp(0, 6) / 2
-    assert "conv + bias + clip (fused)" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(f"{step} (fused)" in printed for step in ("conv + bias + clip", "conv + norm + relu", "drelu + dnorm"))
     torch.testing.assert_close(names["y"], expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(names["larger"], torch.maximum(names["x"], names["y"]))
 
 
 def test_the_problem_lines_parse():
-    lines = re.findall(r"^pointwise .*", MANUAL, re.MULTILINE)
-    assert lines and all(isinstance(Problem.parse(line), tridnn.PointwiseProblem) for line in lines)
+    lines = re.findall(r"^(?:pointwise|reduction|matmul) .*", MANUAL, re.MULTILINE)
+    assert lines and all(str(Problem.parse(line)) == line for line in lines)

@@ -249,7 +249,7 @@ def test_the_random_graphs_reach_every_kind_of_step():
 def test_the_random_networks_reach_every_primitive_and_fusion():
     lines = [str(step.problem) for seed in NETWORKS for step in shuffled(seed, torch.float32).explain("interpreter")]
     kinds = {" ".join(line.split()[:2]) for line in lines}
-    assert kinds >= {f"{name} backward" for name in ("norm", "conv_norm", "layer_norm", "pool")}
+    assert kinds >= {f"{name} backward" for name in ("norm", "layer_norm", "pool")}
     assert kinds >= {f"{name} forward" for name in ("norm", "conv_norm", "layer_norm", "pool", "matmul", "reduction")}
     assert any(line.startswith("conv_norm backward") and "activation" in line for line in lines)
     assert any(line.startswith("pointwise") and "index" in line and "binary_select" in line for line in lines)

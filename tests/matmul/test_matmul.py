@@ -21,7 +21,7 @@ def test_both_solvers_with_an_epilogue(line, device):
     "line",
     [
         "fp32 a=5x7:1,5 b=7x3:misaligned c=5x3:1,6:fp16",
-        "fp64 a=5x7 b=1x1x7x3 residual=1x1x5x3:0,0,0,1",
+        "fp64 a=1x1x5x7 b=7x3 residual=1x1x5x3:0,0,0,1",
         "tf32 a=2x3x2x5x7 b=7x3",
         "fp16 a=2x1x2x1x5x7 b=7x3",
         "fp64 a=2x6x5x20 b=4x3x20x3 c=4x6x5x3:1,4,24,120",

@@ -18,6 +18,7 @@ from tridnn.graph.plan import AbsentTargetPlan, GraphPlan
 from tridnn.graph.scalars import narrow_scalars
 from tridnn.graph.workspace import PlacedStep, place
 from tridnn.ir.blame import blamed_on
+from tridnn.ir.layouts import serves_as
 from tridnn.ir.nodes.batch_norm import TrainingNode
 from tridnn.ir.nodes.node import Node
 from tridnn.ir.validation import check_node, running_order
@@ -119,4 +120,5 @@ class Graph(LayerBuilder, NormBuilder):
             for old, new in node.updates.items()
             if reads[old] == 1 and old not in written
         ]
-        return {old.uid: new.uid for old, new in pairs if old.is_buffer and new.is_buffer and old.spec == new.spec}
+        alike = [(old, new) for old, new in pairs if old.dims == new.dims and serves_as(new.spec, old.spec)]
+        return {old.uid: new.uid for old, new in alike if old.is_buffer and new.is_buffer}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,7 +35,11 @@ class ConvolutionNode(Node):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MatmulNode(Node):
     def problem(self, tensors: Tensors) -> MatmulProblem:
-        return MatmulProblem.of(**self.specs(tensors) | _factors(self, tensors))
+        problem = MatmulProblem.of(**self.specs(tensors) | _factors(self, tensors))
+        a, b = problem.a, problem.b
+        # One matrix runs on quicker solvers. But it may be a batch of one, which must then sum as any other.
+        is_shared = math.prod(b.shape[:-2]) == 1 and not current_env().options.batch_invariant
+        return replace(problem, b=b.permute(-2, -1)) if is_shared and len(a.shape) >= len(b.shape) else problem
 
 
 def with_groups(geometry: Geometry, x: Sequence[int], w: Sequence[int]) -> Geometry:

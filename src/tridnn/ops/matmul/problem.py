@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -86,11 +85,11 @@ class MatmulProblem(Problem):
 
     @cached_property
     def parts(self) -> Sequence[tuple[Problem, Mapping[str, str]]]:
-        """If one `b` serves the whole batch, this is a 1x1 convolution whose channels are the columns."""
-        if math.prod(self.b.shape[:-2]) > 1 or len(self.c.shape) > _MAX_IMAGE_RANK:
+        """If `b` is one matrix, this is a 1x1 convolution whose channels are the columns."""
+        if len(self.b.shape) > 2 or len(self.c.shape) > _MAX_IMAGE_RANK:
             return ()
-        x, y = _as_image(self.a.unsqueeze(0, len(self.c.shape) - len(self.a.shape))), _as_image(self.c)
-        w = _with_unit_axes(self.b.permute(-1, -2), len(x.shape))
+        x, y = _as_image(self.a), _as_image(self.c)
+        w = _with_unit_axes(self.b.permute(1, 0), len(x.shape))
         epilogue = replace(self.epilogue, residual=self.epilogue.residual and _as_image(self.epilogue.residual))
         conv = ConvProblem("forward", x, w, y, Geometry.of(w.shape), self.tf32, epilogue)
         return ((conv, {"x": "a", "w": "b", "y": "c"}),)

@@ -58,7 +58,7 @@ class AsConvolution(Unfused):
     name = "as_convolution"
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        return None if problem.parts else "it is for one matrix b, and at most 5 dimensions"
+        return None if problem.parts else "it is for a b of 2 dimensions, and an a of at most 5"
 
 
 class BatchedGemm:
