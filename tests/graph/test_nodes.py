@@ -182,6 +182,13 @@ def test_a_matmul_takes_an_epilogue_along_its_columns(b_dims, device):
     assert_runs_like_pytorch(mlp(b_dims), device, 2**-9)
 
 
+@pytest.mark.interpreter
+def test_a_widened_copy_keeps_its_layout_when_it_loses_its_batch():
+    graph = Graph()
+    graph.output(graph.matmul(graph.tensor((1, 2, 3), torch.float64), graph.tensor((1, 3, 5), strides=(15, 1, 3))))
+    assert_runs_like_pytorch(graph, CPU, 1e-14)
+
+
 def test_a_batch_of_one_matrix_runs_as_a_convolution_unless_batches_must_sum_alike():
     assert mlp((1, 32, 32)).explain("sm_90")[0].candidates[0].solver == "as_convolution"
     with tridnn.options(batch_invariant=True):

@@ -6,7 +6,10 @@ import torch
 import tridnn
 from support.compiling import ARCHITECTURES, uses_matrix_units
 from support.conformance import check_non_finite_values_stay_put, compile_each_solver, verify_each_solver
+from support.hopper import SMALL_HOPPER, emulate
 from tridnn.core.problem import Problem
+from tridnn.runtime.plan import Plan
+from tridnn.tuning.verification import Verifier
 
 BATCHED = "bf16 a=2x72x80 b=2x80x72:5760,1,80 scale=72:fp32 bias=72 residual=2x72x72 activation=gelu"
 
@@ -53,6 +56,18 @@ def test_one_right_matrix_runs_on_hoppers_convolution_kernel(options):
         )
     assert [launch.name for launch in shared.schedule.launches] == ["tma_fprop"] and shared.refusal is None
     assert (batched.solver, batched.refusal) == ("batched_gemm", None)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    "line", ["a=70x72 b=72x80 scale=80:0 residual=70x80:0,1", "a=70x72:1,70 b=72x80:1,72 c=70x80:1,70"]
+)
+def test_matrices_suit_hoppers_index_arithmetic(line, monkeypatch):
+    problem, device = Problem.parse(f"matmul forward bf16 {line}"), torch.device("cpu")
+    emulate(monkeypatch)
+    candidate = tridnn.explain(problem, SMALL_HOPPER)[0]
+    assert "tma_fprop" in [launch.name for launch in candidate.schedule.launches]
+    Verifier(problem, device, 0).check(Plan(problem, candidate, device))
 
 
 def test_it_follows_pytorchs_tf32_switch_for_matmul():

@@ -166,7 +166,9 @@ def test_it_compiles_for_every_target(arch):
 @pytest.mark.offline
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_function_compiles_for_every_target(arch):
-    problem = Problem.parse(f"pointwise forward fp32 {EVERY_FUNCTION} x0=2048 x1=2048:bool")
+    last = len(ARITY) - 1
+    expression = f"{EVERY_FUNCTION};index:-1(x1);add(t{last},t{last + 1})"
+    problem = Problem.parse(f"pointwise forward fp32 {expression} x0=2048 x1=2048:bool result=2048:bool")
     assert compile_schedule(tridnn.explain(problem, arch)[0].schedule, arch)
 
 

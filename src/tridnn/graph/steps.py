@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tridnn.core.epilogue import IDENTITY
 from tridnn.core.problem import Problem
 from tridnn.core.tensors import TensorSpec
-from tridnn.ir.layouts import serves_as
+from tridnn.ir.layouts import reshaped, serves_as
 from tridnn.ir.nodes.node import Node
 from tridnn.ops.pointwise.problem import PointwiseProblem
 
@@ -63,7 +63,7 @@ class StepList:
                 continue
             operands[name] = temporary = Value(f"temporary {next(self._numbers)}", spec)
             if value and value.spec.shape != spec.shape:
-                temporary = Value(temporary.key, TensorSpec.dense(value.spec.shape, spec.dtype))
+                temporary = Value(temporary.key, reshaped(spec, value.spec.shape))
             if value and name in problem.inputs:
                 self._copy(value, temporary)
             elif value:

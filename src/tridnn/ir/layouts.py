@@ -30,6 +30,12 @@ def flattened(spec: TensorSpec, *starts: int) -> TensorSpec:
     return replace(spec, shape=dense.shape, strides=strides)
 
 
+def reshaped(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """A view of the same elements in another shape. Its strides must allow one."""
+    view = spec.empty("meta").view(shape)
+    return replace(spec, shape=shape, strides=view.stride())
+
+
 def serves_as(spec: TensorSpec, wanted: TensorSpec) -> bool:
     """Whether its elements, in their order, lie where a kernel that was built for `wanted` looks for them."""
     own, other = (replace(_coalesced(each), aligned=True) for each in (spec, wanted))

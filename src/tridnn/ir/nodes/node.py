@@ -90,8 +90,7 @@ class Node(ABC):
     def problem(self, tensors: Tensors) -> Problem:
         """The problem that the node poses. Raises where the tensors do not suit it.
 
-        An operand has its tensor's elements in the same order. If it has another dtype or other addresses, it is a
-        copy; and a copy of another shape is contiguous.
+        An operand has its tensor's elements in the same order. With another dtype or other addresses, it is a copy.
         """
 
 

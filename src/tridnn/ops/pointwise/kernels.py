@@ -34,7 +34,7 @@ def pointwise(
 ) -> None:
     """Evaluates an expression in registers. A program owns BLOCK_M rows by BLOCK_N columns.
 
-    An operand with no base is a counter: its offsets are its values. Bytes are booleans.
+    An operand whose base is no pointer is a counter: its addresses are its values. Bytes are booleans.
     """
     row_tile, column_tile = unravel(first_program + tl.program_id(0), (1, tl.cdiv(columns, BLOCK_N)))
     row = unravel(row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], row_shape)
@@ -54,10 +54,10 @@ def pointwise(
 
 @triton.jit
 def _read(operand: Strided, index: tl.tuple, mask: tl.tensor) -> Any:
-    if operand.base is None:
-        return address(Strided(0, operand.strides), index)
-    else:  # noqa: RET505 - Triton would go on to compile what follows a return
-        return tl.load(address(operand, index), mask, 0)
+    value = address(operand, index)
+    if operand.base.dtype.is_ptr():
+        value = tl.load(value, mask, 0)
+    return value
 
 
 @triton.jit

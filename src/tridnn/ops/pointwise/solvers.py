@@ -79,7 +79,7 @@ def _vector(view: View) -> int:
 
 def _argument(view: View, int64_index: bool) -> Strided:
     found = strided(replace(view, dtype=torch.uint8) if view.dtype == torch.bool else view, int64_index, _vector(view))
-    return found._replace(base=None) if view.buffer == _COUNTER else found
+    return found._replace(base=0) if view.buffer == _COUNTER else found
 
 
 def _device_terms(problem: PointwiseProblem) -> tuple[DeviceTerm, ...]:
