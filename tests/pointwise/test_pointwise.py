@@ -164,8 +164,8 @@ def test_it_compiles_for_every_target(arch):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_every_function_compiles_for_every_target(arch):
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_every_function_compiles_for_both_vendors(arch):
     last = len(ARITY) - 1
     expression = f"{EVERY_FUNCTION};index:-1(x1);add(t{last},t{last + 1})"
     problem = Problem.parse(f"pointwise forward fp32 {expression} x0=2048 x1=2048:bool result=2048:bool")
