@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import tridnn
 from support.graphs import buffers
+from tridnn.fusion.batch_norm import BatchNorm, fold, inverse_std
 
 IMAGE, CHANNEL = (2, 8, 4, 4), (1, 8, 1, 1)
 
@@ -48,6 +49,20 @@ def test_it_fuses_and_runs_like_pytorch(convolves, inverse, device, monkeypatch)
     z = functional.conv2d(x, w) + bias if convolves else x
     expected = (functional.batch_norm(z, mean.flatten(), variance.flatten(), scale, shift, eps=0.01) + x).relu()
     torch.testing.assert_close(given[y], expected.float(), rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("before", [(), ("bias",), ("scale", "bias")])
+def test_folding_by_pytorchs_operators(affine, before):
+    def apply(operation, *operands):
+        return getattr(torch, operation)(*operands)
+
+    z, (mean, variance, weight, bias) = torch.randn(2, 8, dtype=torch.float64), torch.rand(4, 8, dtype=torch.float64)
+    weight, bias = (weight, bias) if affine else (None, None)
+    epilogue = {name: torch.randn(8, dtype=torch.float64) for name in before}
+    scale, shift = fold(apply, BatchNorm(mean, inverse_std(apply, variance, 0.01), weight, bias), **epilogue)
+    x = z * epilogue.get("scale", 1) + epilogue.get("bias", 0)
+    torch.testing.assert_close(z * scale + shift, functional.batch_norm(x, mean, variance, weight, bias, eps=0.01))
 
 
 def test_it_does_not_fold_through_an_activation():

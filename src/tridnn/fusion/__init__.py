@@ -1,1 +1,1 @@
-"""The fusion rules, shared by `Graph`, `convert` and the Inductor pass."""
+"""The fusion rules, which `Graph`, `convert` and the Inductor pass share, and the folding of a batch norm."""

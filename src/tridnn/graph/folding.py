@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from tridnn.core.tensors import TensorSpec
+from tridnn.fusion.batch_norm import BatchNorm, fold, inverse_std
 from tridnn.graph.steps import StepList, Value
 from tridnn.ir.nodes.batch_norm import InferenceNode, vector
 from tridnn.ir.tensors import Tensors
@@ -25,14 +26,12 @@ class Folding:
             return self._vector("inv_variance")
         eps = self._tensors[self._node.inputs["epsilon"]]
         addend = Value(eps.uid, replace(eps.spec, shape=(1,), strides=(1,)))
-        return self._apply("rsqrt", self._apply("add", self._vector("variance"), addend))
+        return inverse_std(self._apply, self._vector("variance"), addend)
 
     def fold(self, scale: Value | None = None, bias: Value | None = None) -> dict[str, Value]:
         """The scale and the bias that give `norm(convolution * scale + bias)` in one epilogue."""
-        factor = self._apply("mul", self._vector("scale"), self.invstd())
-        mean = self._vector("mean") if bias is None else self._apply("sub", self._vector("mean"), bias)
-        folded_bias = self._apply("sub", self._vector("bias"), self._apply("mul", mean, factor))
-        return {"scale": factor if scale is None else self._apply("mul", scale, factor), "bias": folded_bias}
+        norm = BatchNorm(self._vector("mean"), self.invstd(), self._vector("scale"), self._vector("bias"))
+        return dict(zip(("scale", "bias"), fold(self._apply, norm, scale, bias), strict=True))
 
     def _vector(self, role: str) -> Value:
         return Value(uid := self._node.inputs[role], vector(self._tensors[uid].spec))
