@@ -92,6 +92,8 @@ AUDIO_LAYERS = {
     "halving": ((512, 512, 2), {"stride": 2}, 4),
     "dilated": ((64, 64, 7), {"padding": 9, "dilation": 3}, 4),
     "transposed": ((256, 128, 16), {"padding": 4, "stride": 8, "transposed": True}, 2),
+    "transposed, in a batch": ((256, 128, 16), {"padding": 4, "stride": 8, "transposed": True}, 16),
+    "to a batch of waveforms": ((1, 32, 7), {"padding": 3}, 16),
     "from a waveform": ((512, 1, 10), {"stride": 5}, 4),
     "from a spectrogram": ((384, 80, 3), {"padding": 1}, 4),
     "to a waveform": ((1, 32, 7), {"padding": 3}, 1),

@@ -67,9 +67,10 @@ def _is_preferred(prepared: PreparedFprop, config: FpropConfig) -> bool:
         filters, _, *terms = prepared.gemm.weights.shape
         large = (128, 128) if filters > 64 else (64, 256)
         return math.prod(terms) > _LONG_SUM if tile == large else tile == (64, 64) and math.prod(terms) <= LONGEST_RUN
-    if _stores_channels(result):
-        return tile != (64, 64) or not prepared.transforms
     filters = prepared.gemm.weights.shape[0]
+    if _stores_channels(result):
+        is_narrow = tile == (64, 64) or (prepared.is_sequence and config.block_m == 64 < filters)
+        return not (is_narrow and prepared.transforms)
     has_room = not prepared.is_sequence and result.shape[2] % 8 == 0
     return tile in ((64, 128), (128, 128)) or (has_room and tile == (power_of_two(filters, 64, 128), 256))
 

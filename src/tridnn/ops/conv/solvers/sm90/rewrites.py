@@ -151,7 +151,9 @@ def _block(gemm: FpropView, filters: int, block_m: int, channels_last: bool) -> 
         return doubled.taps / (2 * now.taps) if is_possible else 1
 
     is_large = block_m > WGMMA_M or math.prod(gemm.result.shape[3:]) >= LARGE_SAMPLE
-    while 2 * filters * math.prod(block) <= block_m and is_large:
+    # A waveform has few loads to share, and a block would cost its channels-first result a layout transform.
+    is_waveform = not channels_last and gemm.result.shape[3:5] == (1, 1) and folded_channels(gemm.source, gemm.axes[2])
+    while 2 * filters * math.prod(block) <= block_m and is_large and not is_waveform:
         if not (useful := [dim for dim in (2, 1, 0) if saving(dim) <= 0.8]):
             break
         # A channels-first result is stored in vectors only if its rows stay whole.
