@@ -21,7 +21,7 @@ import tridnn
 from tridnn.cli import measuring
 from tridnn.core import registry
 from tridnn.core.epilogue import Epilogue
-from tridnn.core.tensors import ALL_DTYPES, EIGHT_BIT_DTYPES, TensorSpec
+from tridnn.core.tensors import EIGHT_BIT_DTYPES, REAL_DTYPES, TensorSpec
 from tridnn.tuning.timing import replay_us
 from tridnn.tuning.verification import Verifier, laid_out
 
@@ -50,7 +50,7 @@ def layers(arguments):
     if arguments.list:
         print("\n".join(f"{row:3}  {problem}" for row, problem in wide.items()))
         return
-    narrow = {row: in_8_bits(problem, dtype, ALL_DTYPES.get(arguments.out, dtype)) for row, problem in wide.items()}
+    narrow = {row: in_8_bits(problem, dtype, REAL_DTYPES.get(arguments.out, dtype)) for row, problem in wide.items()}
     with ThreadPoolExecutor() as compilers:
         list(compilers.map(tridnn.plan, [*narrow.values(), *wide.values()]))
     print(f"row  {arguments.dtype} us  bf16 us  cuDNN us  speed-up")
@@ -106,7 +106,7 @@ def main():
     parser.add_argument("--dtype", choices=EIGHT_BIT_DTYPES, default="int8")
     parser.add_argument("--rows", type=int, nargs="+", help="only these layers, as --list numbers them")
     parser.add_argument("--list", action="store_true")
-    parser.add_argument("--out", choices=ALL_DTYPES, help="what the layers write, if not their own type")
+    parser.add_argument("--out", choices=REAL_DTYPES, help="what the layers write, if not their own type")
     parser.add_argument("--tune", action="store_true", help="search the 8-bit layers first")
     parser.add_argument("--check", action="store_true", help="verify the 8-bit layers against float64")
     parser.add_argument("--batch", type=int, default=128)

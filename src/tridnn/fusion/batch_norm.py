@@ -1,7 +1,7 @@
 """Folds an inference batch norm into the per-channel scale and bias of the convolution before it.
 
-The arithmetic goes through `apply(operation, *vectors)`, so the caller decides what a vector is: a graph emits
-pointwise problems, and `convert` calls PyTorch's operators. Each operation has the name of a function in `torch`.
+The arithmetic goes through `apply(operation, *vectors)`, so the caller decides what a vector is: a step of a graph,
+or a tensor. Each operation has the name of a function in `torch`.
 """
 
 from __future__ import annotations

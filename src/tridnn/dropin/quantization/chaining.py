@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, QuantizedConv
+from tridnn.dropin.quantization.layers import FoldedConv, QuantizedConv, Quantizer
 
 _LEAST_CHANNELS = 32  # of a group, in and out: the depth of an 8-bit MMA
 

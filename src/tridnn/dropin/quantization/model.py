@@ -14,11 +14,11 @@ from torch import Tensor, fx, nn
 
 from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError, NoSolverError
-from tridnn.core.tensors import ALL_DTYPE_NAMES, EIGHT_BIT_NAMES
+from tridnn.core.tensors import EIGHT_BIT_NAMES, REAL_DTYPE_NAMES
 from tridnn.dropin.conversion import convert
 from tridnn.dropin.quantization import chaining, folding
 from tridnn.dropin.quantization.calibration import Observer
-from tridnn.dropin.quantization.layers import FoldedConv, Quantizer, Scaled, QuantizedConv
+from tridnn.dropin.quantization.layers import FoldedConv, QuantizedConv, Quantizer, Scaled
 from tridnn.runtime.devices import target_of
 
 Hook = Callable[[Any, tuple[Tensor, ...], Tensor], None]
@@ -43,7 +43,7 @@ class QuantizationReport:
         count = sum(not row.refusal for row in self.layers)
         lines = [f"{count} of {len(self.layers)} convolutions run in 8 bits. The outputs' error is {self.error:.2%}."]
         for name, dtype, error, refusal in self.layers:
-            lines.append(f"{name:{width}}  {ALL_DTYPE_NAMES[dtype]}  {refusal or f'error {error:.2%}'}")
+            lines.append(f"{name:{width}}  {REAL_DTYPE_NAMES[dtype]}  {refusal or f'error {error:.2%}'}")
         return "\n".join(lines)
 
 

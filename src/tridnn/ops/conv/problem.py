@@ -16,7 +16,7 @@ from tridnn.core.errors import InvalidArgumentError, UnsupportedError
 from tridnn.core.options import current_env
 from tridnn.core.problem import Problem, nearby
 from tridnn.core.problem_string import axes_text, named_values
-from tridnn.core.tensors import ALL_DTYPE_NAMES, ALL_DTYPES, DTYPE_NAMES, DTYPES, EIGHT_BIT_NAMES, TensorSpec
+from tridnn.core.tensors import DTYPE_NAMES, DTYPES, EIGHT_BIT_NAMES, REAL_DTYPE_NAMES, REAL_DTYPES, TensorSpec
 from tridnn.ops.conv.geometry import Geometry, Padding, Sizes
 from tridnn.ops.conv.layout import check_same_dtype, result_layouts, scaled_result_layout
 
@@ -31,7 +31,7 @@ OPERANDS = {
 INVARIANT_BATCH = 64
 
 # The problem string's vocabulary.
-_TYPES = DTYPES | {"tf32": torch.float32} | ALL_DTYPES
+_TYPES = DTYPES | {"tf32": torch.float32} | REAL_DTYPES
 _TENSORS = ("x", "w", "y", *EPILOGUE_OPERANDS)
 _FLAGS = ("transposed", "flip")
 _DEFAULTS = {
@@ -103,7 +103,7 @@ class ConvProblem(Problem):
         }
         for name, spec in {**self.inputs, **self.outputs}.items():
             if spec.dtype not in allowed[name]:
-                names = " or ".join(ALL_DTYPE_NAMES[dtype] for dtype in allowed[name])
+                names = " or ".join(REAL_DTYPE_NAMES[dtype] for dtype in allowed[name])
                 raise InvalidArgumentError(f"where x is {self.precision}, {name} must be {names}, not {spec.dtype}")
 
     @staticmethod
@@ -301,7 +301,7 @@ def with_vector_scales(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]
 def _layout_kind(spec: TensorSpec) -> str:
     order = "last" if spec.channels_last else "first"
     gaps, alignment = "" if spec.span == spec.numel else ":strided", "" if spec.aligned else ":misaligned"
-    return f"{order}:{ALL_DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
+    return f"{order}:{REAL_DTYPE_NAMES[spec.dtype]}{gaps}{alignment}"
 
 
 def _read_axes(name: str, text: str) -> Any:
