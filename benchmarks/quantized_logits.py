@@ -1,6 +1,6 @@
 """How closely the logits of a quantised ResNet-50 follow the original's. It needs no GPU.
 
-    python benchmarks/quantized_logits.py [--crops 32] [--dtype int8 e4m3 e5m2] [--layers]
+    python benchmarks/quantized_logits.py [--crops 32] [--dtype int8 e4m3 e5m2] [--tolerance inf] [--layers]
 
 The weights are timm/resnet50.a1_in1k (Wightman, Touvron and Jegou; Apache 2.0). The images are random crops of
 scikit-learn's two photographs: one set calibrates, and another is compared. That is no measure of ImageNet accuracy.
@@ -105,6 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--crops", type=int, default=32, help="to calibrate on, and as many again to compare")
     parser.add_argument("--dtype", nargs="+", choices=EIGHT_BIT_DTYPES, default=list(EIGHT_BIT_DTYPES))
+    parser.add_argument("--tolerance", type=float, default=0.1, help="as for quantize")
     parser.add_argument("--layers", action="store_true", help="print each layer's error too")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -115,11 +116,11 @@ def main():
     narrow = copy.deepcopy(model).bfloat16()
     compare("bf16", torch.cat([narrow(batch.bfloat16()) for batch in images]), expected)
     for name in arguments.dtype:
-        for keep in ([], ["layer1.0"]):  # these weights are most sensitive in their first block
-            quantized = tridnn.quantize(model, calibration, dtype=EIGHT_BIT_DTYPES[name], keep=keep)
-            compare(" but ".join([name, *keep]), torch.cat([*map(quantized, images)]), expected)
-            if arguments.layers and not keep:
-                print(quantized.report())
+        quantized = tridnn.quantize(model, calibration, EIGHT_BIT_DTYPES[name], tolerance=arguments.tolerance)
+        count = sum(not row.refusal for row in quantized.report().layers)
+        compare(f"{name}, {count} layers", torch.cat([*map(quantized, images)]), expected)
+        if arguments.layers:
+            print(quantized.report())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -105,6 +106,36 @@ def test_a_state_dict_restores_it_and_no_other_type_takes_that():
         tridnn.quantize(Net(), [x], torch.float8_e4m3fn).load_state_dict(state)
 
 
+def sensitive_net():
+    """One huge input channel, which its reader ignores, leaves the others no steps. The logits share an offset."""
+    model = Net()
+    with torch.no_grad():
+        model.blocks[0].first[1].bias[0] = 1e4
+        model.blocks[0].second[0].weight *= 10
+        model.blocks[0].second[0].weight[:, 0] = 0
+        model.head[1].bias += 1e3
+    return model
+
+
+def test_a_layer_that_would_spoil_the_outputs_stays_wide():
+    model, calibration = sensitive_net(), batches()
+    careful, careless = (tridnn.quantize(model, calibration, **given) for given in ({}, {"tolerance": math.inf}))
+    assert careful.report().error < 0.02 and careless.report().error > 0.1
+    assert [row.name for row in careful.report().layers if row.refusal and "`tolerance`" in row.refusal] == [
+        "blocks.0.first.0",
+        "blocks.0.second.0",
+    ]
+    assert "2 of 5" in str(careful.report()) and "4 of 5" in str(careless.report())
+
+
+@pytest.mark.parametrize(("saver", "loader"), [(sensitive_net, Net), (Net, sensitive_net)])
+def test_a_state_dict_brings_its_own_choice_of_layers(saver, loader):
+    saved, loaded, x = tridnn.quantize(saver(), batches()), tridnn.quantize(loader(), batches()), batches()[0]
+    assert dtypes(loaded) != dtypes(saved)
+    nn.Sequential(loaded).load_state_dict(nn.Sequential(saved).state_dict())
+    assert dtypes(loaded) == dtypes(saved) and torch.equal(loaded(x), saved(x))
+
+
 @pytest.mark.interpreter
 def test_it_compiles_whole(monkeypatch):
     x = batches(32)[0]
@@ -158,8 +189,10 @@ def test_awkward_models(function):
 def test_the_error_of_a_bare_layer_is_the_one_reported(conv):
     x = torch.randn(4, conv.in_channels, *[4] * (conv.weight.dim() - 2))
     quantized = tridnn.quantize(conv, x)
-    assert 0 < distance(quantized, conv, x) == pytest.approx(quantized.report().layers[0].error, rel=1e-3)
-    assert quantized.report().layers[0].error == pytest.approx(quantized.report().error, rel=1e-3)
+    (row,), y = quantized.report().layers, conv(x).detach()
+    assert 0 < distance(quantized, conv, x) == pytest.approx(row.error, rel=1e-3)
+    against_spread = row.error * float(y.square().mean().sqrt() / y.std(correction=0))
+    assert [row.effect, quantized.report().error] == pytest.approx([against_spread] * 2, rel=1e-3)
     assert quantized.report().error < 0.02
 
 
@@ -195,6 +228,7 @@ def test_the_bias_undoes_the_shift_of_rounded_weights():
         ({"dtype": torch.uint8}, "dtype must be one of"),
         ({"calibration_batches": []}, "at least one calibration batch"),
         ({"calibration_batches": [torch.full((1, 32, 4, 4), torch.nan)]}, "a NaN or an infinity to 'a'"),
+        ({"tolerance": math.nan}, "tolerance must be a number"),
         ({"keep": ["c"]}, "no such layer"),
         (
             {"model": Written(lambda self, x: self.a(x) * self.a.out_channels if len(x) else x)},

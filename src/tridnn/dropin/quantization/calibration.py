@@ -62,5 +62,7 @@ class Observer:
 
     def mean_response(self, weight: Tensor, groups: int) -> Tensor:
         """What each filter gives on the mean input."""
+        if not self._batch_means:
+            return weight.new_zeros(len(weight))
         means = torch.stack(self._batch_means).mean(0).unflatten(0, (groups, 1, -1))
         return (weight.flatten(2).sum(2).unflatten(0, (groups, -1)) * means).sum(2).flatten()

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import fx
 
 from tridnn.dropin.quantization.layers import FoldedConv, QuantizedConv, Quantizer
 
+Layer = TypeVar("Layer")
+
 _LEAST_CHANNELS = 32  # of a group, in and out: the depth of an 8-bit MMA
 
 
-def folded_layers(module: fx.GraphModule) -> dict[fx.Node, FoldedConv]:
+def calls_of(kind: type[Layer], module: fx.GraphModule) -> dict[fx.Node, Layer]:
     layers = {node: module.get_submodule(str(node.target)) for node in module.graph.find_nodes(op="call_module")}
-    return {node: layer for node, layer in layers.items() if isinstance(layer, FoldedConv)}
+    return {node: layer for node, layer in layers.items() if isinstance(layer, kind)}
 
 
 def choose(module: fx.GraphModule) -> dict[fx.Node, FoldedConv]:
     """The layers that gain by 8 bits. The others get a `refusal`, if they have none yet."""
-    layers = folded_layers(module)
+    layers = calls_of(FoldedConv, module)
     for layer in layers.values():
         filters, channels = layer.weight.shape[:2]
         if min(channels, filters // layer.settings["groups"]) < _LEAST_CHANNELS:
@@ -38,22 +40,29 @@ def passes_8_bits(node: Any, chosen: Mapping[fx.Node, object]) -> bool:
     return node in chosen and all(user in chosen for user in node.users)
 
 
-def rewire(module: fx.GraphModule, chosen: Mapping[fx.Node, tuple[Quantizer, QuantizedConv]]) -> None:
-    """Puts in the 8-bit layers, and their quantizers where the input is wide."""
-    graph, layers = module.graph, folded_layers(module)
+def unwire(module: fx.GraphModule) -> None:
+    """Takes out the quantizers that `rewire` put in."""
+    for node in calls_of(Quantizer, module):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        module.graph.erase_node(node)
+
+
+def rewire(module: fx.GraphModule) -> None:
+    """Tells the 8-bit layers what to write, and calls their quantizers where the input is wide."""
+    graph = module.graph
+    wide, chosen = calls_of(FoldedConv, module), calls_of(QuantizedConv, module)
     rounded: dict[Any, Any] = {}  # each wide tensor's 8-bit copy, while nothing can have changed the tensor
     for node in list(graph.nodes):
-        if node not in layers and node.op != "get_attr":
-            rounded.clear()
         if node not in chosen:
+            if node not in wide and node.op != "get_attr":
+                rounded.clear()
             continue
-        (quantizer, layer), (x, *residual) = chosen[node], node.args
-        setattr(module, node.target, layer)
-        if x not in rounded and (x not in chosen or chosen[x][1].output_scale is None):
-            module.add_module(name := f"{node.target}_input", quantizer)
+        layer, (x, *residual) = chosen[node], node.args
+        layer.writes_8_bits = passes_8_bits(node, chosen)
+        if x not in rounded and (x not in chosen or not chosen[x].writes_8_bits):
             with graph.inserting_before(node):
-                rounded[x] = graph.call_module(name, (x,))
-        if layer.output_scale is not None:  # TMA moves a residual only if it has the result's dtype
+                rounded[x] = graph.call_module(f"{node.target}.quantizer", (x,))
+        if layer.writes_8_bits:  # TMA moves a residual only if it has the result's dtype
             residual = [rounded.get(each, each) for each in residual]
         node.args = (rounded.get(x, x), *residual)
     module.recompile()

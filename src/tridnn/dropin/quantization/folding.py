@@ -189,7 +189,9 @@ def _replace(module: fx.GraphModule, chain: Chain[fx.Node], names: dict[str, str
             operands += [each for each in node.args if each is not source]
         elif role is Role.ACTIVATION:
             activation = ACTIVATIONS[type(function := layer(node))](function)
-    module.add_module(new_name, FoldedConv(names[head.args[0].target], conv, scale, bias, activation))
+    settings = {key: getattr(conv, key) for key in ("stride", "padding", "dilation", "groups")}
+    name, weight = names[head.args[0].target], conv.weight.detach()
+    module.add_module(new_name, FoldedConv(name, settings | {"activation": activation}, weight, scale, bias))
     with module.graph.inserting_after(last := chain.nodes[-1]):
         last.replace_all_uses_with(module.graph.call_module(new_name, tuple(operands)))
     for node in reversed(chain.nodes):

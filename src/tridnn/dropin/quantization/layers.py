@@ -28,13 +28,14 @@ class FoldedConv(nn.Module):
     scale: Tensor | None
     bias: Tensor | None
 
-    def __init__(self, name: str, conv: Any, scale: Tensor | None, bias: Tensor | None, activation: str | None) -> None:
+    def __init__(
+        self, name: str, settings: dict[str, Any], weight: Tensor, scale: Tensor | None, bias: Tensor | None
+    ) -> None:
         super().__init__()
         self.name = name  # of the convolution in the original model
+        self.settings = settings
         self.refusal: str | None = None  # why it is not in 8 bits
-        self.settings = {key: getattr(conv, key) for key in ("stride", "padding", "dilation", "groups")}
-        self.settings["activation"] = activation
-        for key, tensor in {"weight": conv.weight.detach(), "scale": scale, "bias": bias}.items():
+        for key, tensor in {"weight": weight, "scale": scale, "bias": bias}.items():
             self.register_buffer(key, tensor)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -56,18 +57,20 @@ class Quantizer(nn.Module):
 
 
 class QuantizedConv(nn.Module):
-    """A convolution in 8 bits. With an `output_scale` it writes 8 bits too.
+    """A convolution in 8 bits. The graph calls its `quantizer` where its input is wide.
 
     After a ReLU the input has a mean, so the weights' rounding errors shift each output channel. The bias undoes that.
     """
 
     weight_scale: Tensor
     bias: Tensor
-    output_scale: Tensor | None
+    output_scale: Tensor
     error: Tensor
+    effect: Tensor
 
-    def __init__(self, folded: FoldedConv, observer: Observer, dtype: torch.dtype, writes_8_bits: bool) -> None:
+    def __init__(self, folded: FoldedConv, observer: Observer, dtype: torch.dtype) -> None:
         super().__init__()
+        self.writes_8_bits = False
         self.name, self.settings, self.dtype, self.wide_dtype = folded.name, folded.settings, dtype, folded.weight.dtype
         # `load_state_dict` would convert one 8-bit type to another in silence, so the type is in the key.
         self._weight_key = f"weight_{EIGHT_BIT_NAMES[dtype]}"
@@ -79,16 +82,27 @@ class QuantizedConv(nn.Module):
         self.register_buffer(self._weight_key, weight)
         self.register_buffer("weight_scale", scales)
         self.register_buffer("bias", -shift if folded.bias is None else folded.bias - shift)
-        self.register_buffer("output_scale", observer.output.scale(dtype).to(scales.device) if writes_8_bits else None)
+        self.register_buffer("output_scale", observer.output.scale(dtype).to(scales.device))
         self.register_buffer("error", scales.new_zeros(()))
+        self.register_buffer("effect", scales.new_zeros(()))
+        self.quantizer = Quantizer(observer.input.scale(dtype).to(scales.device), dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self, self._weight_key)
+
+    def on_wide(self, x: Tensor, *residual: Tensor) -> Tensor:
+        """What it gives in the place of its wide twin, as real values."""
+        y = self(self.quantizer(x), *residual)
+        return y.values.float() * y.scale if isinstance(y, Scaled) else y
 
     def forward(self, x: Scaled, residual: Scaled | Tensor | None = None) -> Scaled | Tensor:
         residual, residual_scale = residual if isinstance(residual, Scaled) else (residual, None)
-        device, output_scale = x.values.device.type, self.output_scale
+        device, output_scale = x.values.device.type, self.output_scale if self.writes_8_bits else None
         wide_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.wide_dtype
         y = scaled_conv(
             x.values,
-            getattr(self, self._weight_key),
+            self.weight,
             x.scale,
             self.weight_scale,
             self.bias,

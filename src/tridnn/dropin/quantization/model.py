@@ -16,9 +16,9 @@ from tridnn.core import compat
 from tridnn.core.errors import InvalidArgumentError, NoSolverError
 from tridnn.core.tensors import EIGHT_BIT_NAMES, REAL_DTYPE_NAMES
 from tridnn.dropin.conversion import convert
-from tridnn.dropin.quantization import chaining, folding
+from tridnn.dropin.quantization import chaining, folding, restoring
 from tridnn.dropin.quantization.calibration import Observer
-from tridnn.dropin.quantization.layers import FoldedConv, QuantizedConv, Quantizer, Scaled
+from tridnn.dropin.quantization.layers import FoldedConv, QuantizedConv
 from tridnn.runtime.devices import target_of
 
 Hook = Callable[[Any, tuple[Tensor, ...], Tensor], None]
@@ -28,6 +28,7 @@ class LayerRow(NamedTuple):
     name: str  # of the convolution in the original model
     dtype: torch.dtype  # of what it multiplies
     error: float | None  # that it adds on the calibration batches, as a fraction of its output's root mean square
+    effect: float | None  # how far it alone moves the model's outputs, measured as their error is
     refusal: str | None  # why it is not in 8 bits
 
 
@@ -36,14 +37,15 @@ class QuantizationReport:
     """A row for each convolution. It prints as a table."""
 
     layers: tuple[LayerRow, ...]
-    error: float  # of the model's outputs on the first calibration batch, as a fraction of their root mean square
+    error: float  # of the model's outputs on the first calibration batch, as a fraction of their standard deviation
 
     def __repr__(self) -> str:
         width = max((len(row.name) for row in self.layers), default=0)
         count = sum(not row.refusal for row in self.layers)
         lines = [f"{count} of {len(self.layers)} convolutions run in 8 bits. The outputs' error is {self.error:.2%}."]
-        for name, dtype, error, refusal in self.layers:
-            lines.append(f"{name:{width}}  {REAL_DTYPE_NAMES[dtype]}  {refusal or f'error {error:.2%}'}")
+        for name, dtype, error, effect, refusal in self.layers:
+            remark = refusal or f"error {error:.2%}, effect {effect:.2%}"
+            lines.append(f"{name:{width}}  {REAL_DTYPE_NAMES[dtype]}  {remark}")
         return "\n".join(lines)
 
 
@@ -52,22 +54,26 @@ class QuantizedModel(nn.Module):
 
     error: Tensor
 
-    def __init__(self, model: nn.Module, error: Tensor) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, error: Tensor) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._narrow_dtype = model, dtype
         self.register_buffer("error", error)
 
     def forward(self, *arguments: object, **keywords: object) -> Any:
         return self.model(*arguments, **keywords)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        restoring.follow_choices(self.model, self._narrow_dtype, state_dict, f"{prefix}model")
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def report(self) -> QuantizationReport:
         """Each convolution's dtype, and its error or why it is not in 8 bits."""
         rows = []
         for layer in self.modules():
             if isinstance(layer, QuantizedConv):
-                rows.append(LayerRow(layer.name, layer.dtype, float(layer.error), None))
+                rows.append(LayerRow(layer.name, layer.dtype, float(layer.error), float(layer.effect), None))
             elif isinstance(layer, FoldedConv):
-                rows.append(LayerRow(layer.name, layer.weight.dtype, None, layer.refusal))
+                rows.append(LayerRow(layer.name, layer.weight.dtype, None, None, layer.refusal))
         return QuantizationReport(tuple(rows), float(self.error))
 
 
@@ -77,35 +83,42 @@ def quantize(
     dtype: torch.dtype = torch.int8,
     *,
     keep: Collection[str] = (),
+    tolerance: float = 0.1,
 ) -> QuantizedModel:
     """Returns a copy of `model` for inference, whose convolutions run in 8 bits where they gain by it.
 
     calibration_batches: typical inputs. Each is a tensor, a tuple of arguments or a dict of keyword arguments.
     dtype: torch.int8, torch.float8_e4m3fn or torch.float8_e5m2.
     keep: the names of layers or blocks that stay in the model's own dtype.
+    tolerance: so does a layer that alone moves the outputs by more than this fraction of their standard deviation.
     """
     batches = [calibration_batches] if isinstance(calibration_batches, Tensor) else list(calibration_batches)
     keep = [keep] if isinstance(keep, str) else keep
     _check_arguments(model, batches, dtype, keep)
+    if not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise InvalidArgumentError(f"tolerance must be a number that is not negative, not {tolerance!r}")
     with torch.inference_mode(False), torch.no_grad():
         model = _folded(model, batches[0], keep)
         graphs = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
-        layers = [layer for graph in graphs for layer in chaining.folded_layers(graph).values()]
+        layers = [layer for graph in graphs for layer in chaining.calls_of(FoldedConv, graph).values()]
         observers = _calibrate(model, layers, batches)
-        twins: dict[FoldedConv, tuple[Quantizer, QuantizedConv]] = {}
-        choices = {graph: chaining.choose(graph) for graph in graphs}
-        for chosen in choices.values():
+        twins = {}
+        for chosen in map(chaining.choose, graphs):
             for node, layer in chosen.items():
-                quantizer = Quantizer(observers[layer].input.scale(dtype).to(layer.weight.device), dtype)
-                scaled = QuantizedConv(layer, observers[layer], dtype, chaining.passes_8_bits(node, chosen))
-                twins[layer] = quantizer, scaled
-        _measure_errors(model, twins, batches)
+                twins[layer] = QuantizedConv(layer, observers[layer], dtype)
+                twins[layer].writes_8_bits = chaining.passes_8_bits(node, chosen)
         expected = _flat_outputs(model, batches[0])
-        for graph, chosen in choices.items():
-            chaining.rewire(graph, {node: twins[layer] for node, layer in chosen.items()})
-        found = _flat_outputs(model, batches[0])
-        error = (found - expected).norm() / expected.norm() if len(found) == len(expected) else torch.tensor(torch.nan)
-    return QuantizedModel(convert(model), error).eval().requires_grad_(False)
+        _measure_errors(model, twins, batches)
+        _measure_effects(model, twins, batches[0], expected)
+        for layer, twin in twins.items():
+            if twin.effect > tolerance:
+                layer.refusal = "alone it would move the outputs by more than `tolerance`"
+        for graph in graphs:
+            for node, layer in chaining.choose(graph).items():
+                setattr(graph, str(node.target), twins[layer])
+            chaining.rewire(graph)
+        error = _distance(_flat_outputs(model, batches[0]), expected)
+    return QuantizedModel(convert(model), dtype, error).eval().requires_grad_(False)
 
 
 def _check_arguments(model: nn.Module, batches: Sequence[object], dtype: torch.dtype, keep: Collection[str]) -> None:
@@ -161,6 +174,13 @@ def _flat_outputs(model: nn.Module, batch: object) -> Tensor:
     return torch.cat(outputs) if outputs else torch.zeros(0)
 
 
+def _distance(found: Tensor, expected: Tensor) -> Tensor:
+    """Against their spread, since logits can share an offset that means nothing and would hide the error."""
+    if len(found) != len(expected):  # such as a detector's boxes
+        return torch.tensor(torch.nan)
+    return (found - expected).norm() / ((expected - expected.mean()).norm() or expected.norm())
+
+
 def _watch(model: nn.Module, layers: Iterable[nn.Module], hook: Hook, batches: Sequence[object]) -> None:
     with ExitStack() as hooks:
         for layer in layers:
@@ -187,18 +207,27 @@ def _calibrate(model: nn.Module, layers: Sequence[FoldedConv], batches: Sequence
     return observers
 
 
-def _measure_errors(
-    model: nn.Module, twins: Mapping[FoldedConv, tuple[Quantizer, QuantizedConv]], batches: Sequence[object]
-) -> None:
+def _measure_errors(model: nn.Module, twins: Mapping[FoldedConv, QuantizedConv], batches: Sequence[object]) -> None:
     """Runs each 8-bit layer beside its wide twin, on the twin's input. So no layer bears the errors of those before."""
     squares = {layer: torch.zeros(2, dtype=torch.float64, device=layer.weight.device) for layer in twins}
 
     def compare(layer: FoldedConv, inputs: tuple[Tensor, ...], expected: Tensor) -> None:
-        quantizer, scaled = twins[layer]
-        y = scaled(quantizer(inputs[0]), *inputs[1:])
-        y = y.values.float() * y.scale if isinstance(y, Scaled) else y.float()
+        y = twins[layer].on_wide(*inputs).float()
         squares[layer] += torch.stack([(y - expected).square().sum(), expected.float().square().sum()])
 
     _watch(model, twins, compare, batches)
     for layer, (error, signal) in squares.items():
-        twins[layer][1].error.copy_((error / signal.clamp(min=1e-30)).sqrt())
+        twins[layer].error.copy_((error / signal.clamp(min=1e-30)).sqrt())
+
+
+def _measure_effects(
+    model: nn.Module, twins: Mapping[FoldedConv, QuantizedConv], batch: object, expected: Tensor
+) -> None:
+    """Runs the model with one 8-bit layer at a time. A small error can grow on its way to the outputs."""
+
+    def replace(layer: FoldedConv, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        return y.copy_(twins[layer].on_wide(*inputs))
+
+    for layer, twin in twins.items():
+        with layer.register_forward_hook(replace):
+            twin.effect.copy_(_distance(_flat_outputs(model, batch), expected))
