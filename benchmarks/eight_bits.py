@@ -1,14 +1,16 @@
 """8-bit layers beside cuDNN's bf16, and a quantised ResNet-50 beside our own bf16. It needs a GPU.
 
     python benchmarks/eight_bits.py layers [--dtype e4m3] [--rows 0 9 22] [--out bf16] [--tune] [--check] [--list]
-    python benchmarks/eight_bits.py model [--dtype e4m3] [--batch 128] [--keep layer1.0] [--compile]
+    python benchmarks/eight_bits.py model [--dtype e4m3] [--batch 256] [--keep BLOCK ...] [--compile]
 
 The layers are the forward ones of ResNet-50 and of diffusion in layers.txt with 64 channels or more. Ours apply both
-scales and write 8 bits, and cuDNN's have no epilogue.
+scales and write 8 bits, and cuDNN's have no epilogue. The model's weights are random. By default its first block stays
+in bf16, as `quantize` chooses for the pretrained weights of quantized_logits.py.
 """
 
 import argparse
 import copy
+import math
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -87,7 +89,8 @@ def model(arguments):
     original = ResNet50().eval().to(torch.bfloat16, memory_format=torch.channels_last)
     x = torch.randn(arguments.batch, 3, 224, 224).to(torch.bfloat16, memory_format=torch.channels_last)
     # On the CPU, calibration compiles nothing.
-    quantized = tridnn.quantize(original, [x[:1]], EIGHT_BIT_DTYPES[arguments.dtype], keep=arguments.keep).cuda()
+    dtype = EIGHT_BIT_DTYPES[arguments.dtype]
+    quantized = tridnn.quantize(original, [x[:1]], dtype, keep=arguments.keep, tolerance=math.inf).cuda()
     converted, x = tridnn.convert(copy.deepcopy(original).cuda()), x.cuda()
     for each in (quantized, converted):
         tridnn.prepare(each, x)
@@ -109,8 +112,8 @@ def main():
     parser.add_argument("--out", choices=REAL_DTYPES, help="what the layers write, if not their own type")
     parser.add_argument("--tune", action="store_true", help="search the 8-bit layers first")
     parser.add_argument("--check", action="store_true", help="verify the 8-bit layers against float64")
-    parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--keep", nargs="+", default=[], help="blocks of the model that stay in bf16")
+    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--keep", nargs="*", default=["layer1.0"], help="blocks that stay in bf16")
     parser.add_argument("--compile", action="store_true", help="try bf16 under torch.compile too")
     arguments = parser.parse_args()
     (layers if arguments.what == "layers" else model)(arguments)
