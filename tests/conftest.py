@@ -25,6 +25,7 @@ for kind in Problem.kinds().values():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+torch.compiler.config.force_cudagraph_gc = True  # to free an earlier test's graph during a capture would spoil that
 if not torch.cuda.is_available():  # with a GPU, garbage may hold memory that the next test needs
     gc.set_threshold(500_000)  # at the default of 700, the collector walks PyTorch's objects again and again
 

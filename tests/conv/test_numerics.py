@@ -50,7 +50,8 @@ def each_kernel(problem, device, monkeypatch):
     def kind(candidate):
         return candidate.solver, getattr(candidate.config, "block_m", None), getattr(candidate.config, "splits", 1) > 1
 
-    return [Plan(problem, each, device) for each in {kind(each): each for each in reversed(candidates)}.values()]
+    firsts = {kind(each): each for each in reversed(candidates)}.values()
+    return [Plan(problem, each, device) for each in candidates if any(each is first for first in firsts)]
 
 
 def planted(tensor, value):

@@ -61,7 +61,7 @@ def test_every_layout_is_right_inside_redzones(line, device):
 def test_activations_and_gradients_match_pytorch(activation, dtype, tolerance, device):
     x = sweep(dtype, device)
     dy, wide = torch.rand_like(x) + 1, x.double().requires_grad_()
-    expected = ACTIVATIONS[activation](wide)
+    expected = ACTIVATIONS[activation](wide.cpu()).to(device)  # PyTorch's GPU hardswish has an fp32 sixth
     # Only where a formula subtracts near-equal numbers, as PyTorch's also does, may a small result be inexact.
     floor = tolerance if activation.startswith("gelu") else tolerance**2
     torch.testing.assert_close(run(activation, x).double(), expected, rtol=tolerance, atol=floor)
