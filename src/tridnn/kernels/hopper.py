@@ -40,6 +40,7 @@ _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
+INT8_MMA_COLUMNS = gl.constexpr(128)  # Triton has no wider int8 WGMMA
 _MAX_STAGES = 8
 _BOOKKEEPING_BYTES = 1024  # mbarriers, and Triton's own scratch
 # Four fp32 values to four saturated bytes, the first lowest. `cvt.pack` shifts its last operand up by two bytes.
@@ -58,6 +59,7 @@ class GemmShape(NamedTuple):
     BLOCK_K: Any
     STAGES: Any
     CONSUMERS: Any
+    BUFFERS: Any  # of each consumer's epilogue
     A_TRANSPOSED: Any  # a stage holds A as [BLOCK_K, BLOCK_M]
     B_TRANSPOSED: Any  # a stage holds B as [BLOCK_N, BLOCK_K]
 
@@ -75,9 +77,9 @@ class EpilogueSmem(NamedTuple):
     """A consumer's buffer for one tile. What the epilogue loads, and then what it stores, pass through it in turn."""
 
     matrices: Any  # of all consumers
-    consumer: Any
-    barriers: Any  # two for the consumers' turns, and then one for each consumer's loads
-    tiles_done: Any  # by this consumer
+    buffer: Any  # which of them
+    barriers: Any  # two for the consumers' turns, and then one for each buffer's loads
+    tiles_done: Any  # in this buffer
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class WgmmaTile:
     block_n: int
     result_itemsize: int
     promotes: bool = False  # the operands are fp8
+    buffers: int = 1  # of each consumer's epilogue. With two, PREFETCH runs a tile ahead
 
     @property
     def result_bytes(self) -> int:
@@ -110,15 +113,13 @@ class WgmmaTile:
 
     def stages(self, block_k_bytes: int, target: Target, stores_from_registers: bool = False) -> int:
         """The most pipeline stages that fit beside the epilogue's shared memory, if that is needed."""
-        room = (
-            target.shared_memory
-            - _BOOKKEEPING_BYTES
-            - (0 if stores_from_registers else self.consumers * self.result_bytes)
-        )
+        epilogue_bytes = 0 if stores_from_registers else self.consumers * self.buffers * self.result_bytes
+        room = target.shared_memory - _BOOKKEEPING_BYTES - epilogue_bytes
         return min(room // ((self.block_m + self.block_n) * block_k_bytes), _MAX_STAGES)
 
     def shape(self, block_k: int, stages: int, transposed: tuple[bool, bool]) -> GemmShape:
-        return GemmShape(*map(Constant, (self.block_m, self.block_n, block_k, stages, self.consumers, *transposed)))
+        sizes = (self.block_m, self.block_n, block_k, stages, self.consumers, self.buffers)
+        return GemmShape(*map(Constant, (*sizes, *transposed)))
 
 
 @gluon.constexpr_function
@@ -219,21 +220,21 @@ def load_epilogue_smem(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSm
     tma.store_wait(0)
     hopper.fence_async_shared()
     _barrier()
-    full = smem.barriers.index(2 + smem.consumer)
+    full = smem.barriers.index(2 + smem.buffer)
     mbarrier.expect(full, tensor_map.block_type.nbytes)
-    _tma_load(tensor_map, corner, full, _box(tensor_map, smem.matrices, smem.consumer, 0))
+    _tma_load(tensor_map, corner, full, _box(tensor_map, smem.matrices, smem.buffer, 0))
 
 
 @gluon.jit
 def wait_epilogue_smem(smem: EpilogueSmem, LOAD: gl.constexpr, LOADS: gl.constexpr) -> None:
     """Waits for the LOAD-th of this tile's LOADS."""
-    mbarrier.wait(smem.barriers.index(2 + smem.consumer), (smem.tiles_done * LOADS + LOAD) & 1)
+    mbarrier.wait(smem.barriers.index(2 + smem.buffer), (smem.tiles_done * LOADS + LOAD) & 1)
 
 
 @gluon.jit
 def read_epilogue_smem(smem: EpilogueSmem, like: gl.tensor, CHUNK: gl.constexpr = 0) -> Any:
     """The buffer's tile, transposed, in the layout of `like`. If that is narrower, the CHUNK-th run of its columns."""
-    rows = smem.matrices.index(smem.consumer).slice(CHUNK * like.shape[1], like.shape[1])
+    rows = smem.matrices.index(smem.buffer).slice(CHUNK * like.shape[1], like.shape[1])
     return rows.permute((1, 0)).load(like.type.layout)
 
 
@@ -242,7 +243,7 @@ def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
     """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
     tma.store_wait(0)
     _barrier()
-    smem.matrices.index(smem.consumer).store(values)
+    smem.matrices.index(smem.buffer).store(values)
     hopper.fence_async_shared()
     _barrier()
 
@@ -250,7 +251,7 @@ def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
 @gluon.jit
 def store_box(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem, STRIP: gl.constexpr = 0) -> None:
     """Starts a TMA store of one strip of the epilogue buffer to the box at `corner`."""
-    _tma_store(tensor_map, corner, _box(tensor_map, smem.matrices, smem.consumer, STRIP))
+    _tma_store(tensor_map, corner, _box(tensor_map, smem.matrices, smem.buffer, STRIP))
 
 
 @gluon.jit
@@ -307,6 +308,16 @@ def _promoting_mainloop(
 
 
 @gluon.jit
+def _epilogue_smem(
+    matrices: gl.tensor, barriers: gl.tensor, shape: GemmShape, CONSUMER: gl.constexpr, tiles_done: gl.tensor
+) -> Any:
+    if shape.BUFFERS == 1:
+        return EpilogueSmem(matrices, CONSUMER, barriers, tiles_done)
+    else:  # noqa: RET505
+        return EpilogueSmem(matrices, 2 * CONSUMER + tiles_done % 2, barriers, tiles_done // 2)
+
+
+@gluon.jit
 def _consumer(
     job: gl.tuple,
     tiles: gl.tensor,
@@ -323,16 +334,16 @@ def _consumer(
     SWAPPED: gl.constexpr = pipeline.a.dtype.primitive_bitwidth == 32 and not shape.B_TRANSPOSED
     PROMOTES: gl.constexpr = pipeline.a.dtype.is_fp8()
     SIZES: gl.constexpr = [shape.BLOCK_N, shape.BLOCK_M] if SWAPPED else [shape.BLOCK_M, shape.BLOCK_N]
-    # Triton has no int8 WGMMA of 256 columns.
-    COLUMNS: gl.constexpr = min(SIZES[1], 128) if pipeline.a.dtype.is_int() else SIZES[1]
+    COLUMNS: gl.constexpr = min(SIZES[1], INT8_MMA_COLUMNS) if pipeline.a.dtype.is_int() else SIZES[1]
     instruction: gl.constexpr = [16, COLUMNS, 256 // pipeline.a.dtype.primitive_bitwidth]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], instruction)
     start, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         stop = start + K_STEPS(job, tile, shape)
         if turn % shape.CONSUMERS == CONSUMER:
-            epilogue_smem = EpilogueSmem(epilogue_buffers, CONSUMER, turns, turn // shape.CONSUMERS)
-            if PREFETCH is not None:
+            tiles_done = turn // shape.CONSUMERS
+            epilogue_smem = _epilogue_smem(epilogue_buffers, turns, shape, CONSUMER, tiles_done)
+            if PREFETCH is not None and (shape.BUFFERS == 1 or tiles_done == 0):
                 PREFETCH(job, tile, shape, epilogue_smem)
             if shape.CONSUMERS == 2:  # an mbarrier has two phases, so a consumer must not run ahead of the other
                 mbarrier.wait(turns.index(CONSUMER), (turn // 2 & 1) ^ (1 - CONSUMER))
@@ -345,6 +356,9 @@ def _consumer(
                 mbarrier.arrive(turns.index(1 - CONSUMER))
             finished = acc if PROMOTES else hopper.warpgroup_mma_wait(0, (acc,))
             mbarrier.arrive(pipeline.empty.index((stop + shape.STAGES - 1) % shape.STAGES), pred=stop > start)
+            ahead = tile + shape.CONSUMERS * gl.num_programs(0)
+            if shape.BUFFERS == 2 and ahead < tiles:
+                PREFETCH(job, ahead, shape, _epilogue_smem(epilogue_buffers, turns, shape, CONSUMER, tiles_done + 1))
             EPILOGUE(job, tile, shape, finished.permute(1, 0) if SWAPPED else finished, epilogue_smem)
         start, turn = stop % (2 * shape.STAGES), turn + 1
     tma.store_wait(0)
@@ -379,9 +393,10 @@ def persistent_gemm(
         epilogue_buffers = 0
     else:
         HEIGHT: gl.constexpr = result_map.block_type.shape[-2]  # the tile may be stored transposed
-        epilogue_buffers = _allocate(result_map, shape.CONSUMERS, HEIGHT, shape.BLOCK_M * shape.BLOCK_N // HEIGHT)
+        COUNT: gl.constexpr = shape.CONSUMERS * shape.BUFFERS
+        epilogue_buffers = _allocate(result_map, COUNT, HEIGHT, shape.BLOCK_M * shape.BLOCK_N // HEIGHT)
     pipeline = Pipeline(a, b, _barriers(shape.STAGES), _barriers(shape.STAGES))
-    turns = _barriers(4)
+    turns = _barriers(2 + 2 * shape.BUFFERS)
     pdl_wait(True)
     if shape.CONSUMERS == 2:
         gl.warp_specialize(

@@ -45,6 +45,7 @@ class GemmWork(NamedTuple):
     partial_bytes: int  # that the split-K reduction reads
     unevenness: float = 1  # the longest tile's steps, over the mean
     scattered: bool = False  # the epilogue stores through pointers, pixel by pixel
+    widest_mma: int = 256  # columns
 
 
 class Rates(NamedTuple):
@@ -80,7 +81,7 @@ def _microseconds(work: GemmWork, target: Target, rates: Rates) -> float:
     store_bytes = tile.block_m * tile.block_n * max(tile.result_itemsize, 2)  # 8 bits take as many instructions as 16
     store = store_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
     mmas = tile.block_m * tile.block_n * work.block_k_bytes / 128**3
-    lone_mma = rates.mma + rates.narrow_mma * (256 / tile.block_n - 1)
+    lone_mma = rates.mma + rates.narrow_mma * (256 / min(tile.block_n, work.widest_mma) - 1)
     lone_load = sum(
         each.rows * (rates.row + each.ragged * rates.ragged_row + each.straddling * rates.straddling_row)
         for each in work.loads

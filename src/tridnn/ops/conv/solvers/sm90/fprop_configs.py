@@ -9,6 +9,7 @@ from dataclasses import replace
 from tridnn.core.integers import cdiv, power_of_two
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
+from tridnn.kernels.hopper import INT8_MMA_COLUMNS
 from tridnn.kernels.indexing import vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView
@@ -102,4 +103,5 @@ def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_
         partial_bytes=4 * config.splits * gemm.result.numel if config.splits > 1 else 0,
         unevenness=math.prod(map(cdiv, gemm.weights.shape[3:], gemm.phases)) / taps if taps else 1,
         scattered=config.splits == 1 and not _stores_channels(gemm.result),
+        widest_mma=256 if gemm.source.dtype.is_floating_point else INT8_MMA_COLUMNS.value,
     )

@@ -154,9 +154,10 @@ class PreparedFprop:
     def tile(self, config: FpropConfig) -> WgmmaTile:
         gemm = self.gemm
         itemsize = max(gemm.result.dtype.itemsize, gemm.epilogue.get("residual", gemm.result).dtype.itemsize)
-        return WgmmaTile(
-            config.block_m, config.block_n, 4 if config.splits > 1 else itemsize, is_fp8(gemm.source.dtype)
-        )
+        itemsize = 4 if config.splits > 1 else itemsize
+        # One tile of an 8-bit residual is too few bytes in flight to hide the memory's latency.
+        buffers = 2 if itemsize == 1 and "residual" in gemm.epilogue else 1
+        return WgmmaTile(config.block_m, config.block_n, itemsize, is_fp8(gemm.source.dtype), buffers)
 
     def boxes(self, config: FpropConfig) -> Boxes:
         gemm = self.gemm
