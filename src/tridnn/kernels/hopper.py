@@ -44,10 +44,18 @@ INT8_MMA_COLUMNS = gl.constexpr(128)  # Triton has no wider int8 WGMMA
 _MAX_STAGES = 8
 _BOOKKEEPING_BYTES = 1024  # mbarriers, and Triton's own scratch
 # Four fp32 values to four saturated bytes, the first lowest. `cvt.pack` shifts its last operand up by two bytes.
-_TO_INT8 = gl.constexpr(
+_PACK_INT8 = (
     "{ .reg .s32 a, b, c, d; .reg .b32 upper; "
-    "cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
+    "cvt.rni.s32.f32 a, $%d; cvt.rni.s32.f32 b, $%d; cvt.rni.s32.f32 c, $%d; cvt.rni.s32.f32 d, $%d; "
     "cvt.pack.sat.s8.s32.b32 upper, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, upper; }"
+)
+_TO_INT8 = gl.constexpr(_PACK_INT8 % (1, 2, 3, 4))
+_TO_INT8_PAIRS = gl.constexpr(_PACK_INT8 % (1, 3, 2, 4))  # from two tensors, a byte of each in turn
+# And back. In a selector of `prmt`, 8 more than a byte's number is its sign.
+_FROM_INT8_PAIRS = gl.constexpr(
+    "{ .reg .s32 a, b, c, d; prmt.b32 a, $4, 0, 0x8880; prmt.b32 b, $4, 0, 0x9991; "
+    "prmt.b32 c, $4, 0, 0xAAA2; prmt.b32 d, $4, 0, 0xBBB3; "
+    "cvt.rn.f32.s32 $0, a; cvt.rn.f32.s32 $1, c; cvt.rn.f32.s32 $2, b; cvt.rn.f32.s32 $3, d; }"
 )
 
 
@@ -239,13 +247,48 @@ def read_epilogue_smem(smem: EpilogueSmem, like: gl.tensor, CHUNK: gl.constexpr 
 
 
 @gluon.jit
-def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
-    """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
+def _write(matrix: gl.tensor, values: gl.tensor) -> None:
     tma.store_wait(0)
     _barrier()
-    smem.matrices.index(smem.buffer).store(values)
+    matrix.store(values)
     hopper.fence_async_shared()
     _barrier()
+
+
+@gluon.jit
+def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
+    """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
+    _write(smem.matrices.index(smem.buffer), values)
+
+
+@gluon.jit
+def _as_pairs(smem: EpilogueSmem) -> Any:
+    """Views an int8 buffer as 16 bits, which are all that `ldmatrix` and `stmatrix` can transpose."""
+    matrix = smem.matrices.index(smem.buffer)
+    layout: gl.constexpr = gl.NVMMASharedLayout(matrix.shape[1], 16, rank=2)
+    return _reinterpret(matrix, gl.int16, [matrix.shape[0], matrix.shape[1] // 2], layout)
+
+
+@gluon.jit
+def _even_and_odd_rows(tile: gl.tensor) -> Any:
+    return gl.split(tile.reshape(tile.shape[0] // 2, 2, tile.shape[1]).permute(0, 2, 1))
+
+
+@gluon.jit
+def read_int8_pairs(smem: EpilogueSmem, like: gl.tensor) -> Any:
+    """`read_epilogue_smem` in fp32, for a thread that holds pairs of neighbouring rows."""
+    pairs = _as_pairs(smem).permute((1, 0)).load(_even_and_odd_rows(like)[0].type.layout)
+    even, odd = gl.inline_asm_elementwise(_FROM_INT8_PAIRS, "=r,=r,=r,=r,r", [pairs], (gl.float32, gl.float32), True, 2)
+    tile = gl.join(even, odd).permute(0, 2, 1).reshape(like.shape)
+    return gl.convert_layout(tile, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def write_int8_pairs(smem: EpilogueSmem, values: gl.tensor) -> None:
+    """Rounds such a tile, and writes it transposed."""
+    even, odd = _even_and_odd_rows(values)
+    pairs = gl.inline_asm_elementwise(_TO_INT8_PAIRS, "=r,r,r,r,r", [even, odd], gl.int16, True, 2)
+    _write(_as_pairs(smem), pairs.permute(1, 0))
 
 
 @gluon.jit
