@@ -74,15 +74,6 @@ def test_split_k_and_a_split_tail(dtype, monkeypatch):
 
 
 @pytest.mark.interpreter
-def test_filters_that_are_loaded_in_pairs(monkeypatch):
-    emulate(monkeypatch)
-    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
-    problem = scaled("int8 x=1x128x3x4:last w=288x64x1x2:last groups=2", 288, residual="1x288x3x3:last")
-    candidates = runnable(problem, SMALL_HOPPER, solver="tma")
-    check(problem, [each for each in candidates if each.schedule.launches[0].arguments["job"].PAIRS.value], CPU)
-
-
-@pytest.mark.interpreter
 def test_a_sum_past_2_24_is_exact_across_splits(monkeypatch):
     """The first splits are large and odd, and the later ones cancel them."""
     emulate(monkeypatch)

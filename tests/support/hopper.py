@@ -105,14 +105,6 @@ def write_epilogue_smem(epilogue_smem, values):
     epilogue_smem.values = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
 
 
-def read_int8_pairs(smem, like):
-    return read_epilogue_smem(smem, like)
-
-
-def write_int8_pairs(smem, values):
-    write_epilogue_smem(smem, round_to(values, tl.int8).permute(1, 0))
-
-
 def store_box(descriptor, corner, epilogue_smem, strip=0):
     descriptor.store(corner, epilogue_smem.values.split(descriptor.box[-1], dim=1)[strip])
 
@@ -129,7 +121,7 @@ def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, 
         is_exact = a_map.tensor.dtype == torch.int8
         acc = torch.zeros(shape.BLOCK_M, shape.BLOCK_N, dtype=torch.int32 if is_exact else torch.float32)
         for stage in zip(pipeline.a, pipeline.b, strict=True):
-            a, b = torch.cat(stage[0], int(bool(shape.A_TRANSPOSED))), torch.cat(stage[1], 1)
+            a, b = (torch.cat(boxes, 1) for boxes in stage)
             a, b = a.T if shape.A_TRANSPOSED else a, b.T if shape.B_TRANSPOSED else b
             a = torch.nn.functional.pad(a, (0, 0, 0, shape.BLOCK_M - len(a)), value=math.nan)
             for term in range(0, shape.BLOCK_K, 16):
@@ -168,7 +160,6 @@ def emulate(monkeypatch):
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
     monkeypatch.setattr(hopper, "gl", PlainLanguage())
     stand_ins = (acquire_stage, load_box, row_indices, narrowed, store_box, persistent_gemm)
-    stand_ins += (read_int8_pairs, write_int8_pairs)
     for module in (conv1x1, fprop_kernel, wgrad_kernel, conv_norm_kernels):
         monkeypatch.setattr(module, "gl", PlainLanguage())
         for stand_in in (*stand_ins, load_epilogue_smem, wait_epilogue_smem, read_epilogue_smem, write_epilogue_smem):

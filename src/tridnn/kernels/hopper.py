@@ -44,18 +44,10 @@ INT8_MMA_COLUMNS = gl.constexpr(128)  # Triton has no wider int8 WGMMA
 _MAX_STAGES = 8
 _BOOKKEEPING_BYTES = 1024  # mbarriers, and Triton's own scratch
 # Four fp32 values to four saturated bytes, the first lowest. `cvt.pack` shifts its last operand up by two bytes.
-_PACK_INT8 = (
+_TO_INT8 = gl.constexpr(
     "{ .reg .s32 a, b, c, d; .reg .b32 upper; "
-    "cvt.rni.s32.f32 a, $%d; cvt.rni.s32.f32 b, $%d; cvt.rni.s32.f32 c, $%d; cvt.rni.s32.f32 d, $%d; "
+    "cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; "
     "cvt.pack.sat.s8.s32.b32 upper, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, upper; }"
-)
-_TO_INT8 = gl.constexpr(_PACK_INT8 % (1, 2, 3, 4))
-_TO_INT8_PAIRS = gl.constexpr(_PACK_INT8 % (1, 3, 2, 4))  # from two tensors, a byte of each in turn
-# And back. In a selector of `prmt`, 8 more than a byte's number is its sign.
-_FROM_INT8_PAIRS = gl.constexpr(
-    "{ .reg .s32 a, b, c, d; prmt.b32 a, $4, 0, 0x8880; prmt.b32 b, $4, 0, 0x9991; "
-    "prmt.b32 c, $4, 0, 0xAAA2; prmt.b32 d, $4, 0, 0xBBB3; "
-    "cvt.rn.f32.s32 $0, a; cvt.rn.f32.s32 $1, c; cvt.rn.f32.s32 $2, b; cvt.rn.f32.s32 $3, d; }"
 )
 
 
@@ -67,7 +59,6 @@ class GemmShape(NamedTuple):
     BLOCK_K: Any
     STAGES: Any
     CONSUMERS: Any
-    BUFFERS: Any  # of each consumer's epilogue
     A_TRANSPOSED: Any  # a stage holds A as [BLOCK_K, BLOCK_M]
     B_TRANSPOSED: Any  # a stage holds B as [BLOCK_N, BLOCK_K]
 
@@ -85,9 +76,9 @@ class EpilogueSmem(NamedTuple):
     """A consumer's buffer for one tile. What the epilogue loads, and then what it stores, pass through it in turn."""
 
     matrices: Any  # of all consumers
-    buffer: Any  # which of them
-    barriers: Any  # two for the consumers' turns, and then one for each buffer's loads
-    tiles_done: Any  # in this buffer
+    consumer: Any
+    barriers: Any  # two for the consumers' turns, and then one for each consumer's loads
+    tiles_done: Any  # by this consumer
 
 
 @dataclass(frozen=True)
@@ -98,7 +89,6 @@ class WgmmaTile:
     block_n: int
     result_itemsize: int
     promotes: bool = False  # the operands are fp8
-    buffers: int = 1  # of each consumer's epilogue. With two, PREFETCH runs a tile ahead
 
     @property
     def result_bytes(self) -> int:
@@ -121,13 +111,15 @@ class WgmmaTile:
 
     def stages(self, block_k_bytes: int, target: Target, stores_from_registers: bool = False) -> int:
         """The most pipeline stages that fit beside the epilogue's shared memory, if that is needed."""
-        epilogue_bytes = 0 if stores_from_registers else self.consumers * self.buffers * self.result_bytes
-        room = target.shared_memory - _BOOKKEEPING_BYTES - epilogue_bytes
+        room = (
+            target.shared_memory
+            - _BOOKKEEPING_BYTES
+            - (0 if stores_from_registers else self.consumers * self.result_bytes)
+        )
         return min(room // ((self.block_m + self.block_n) * block_k_bytes), _MAX_STAGES)
 
     def shape(self, block_k: int, stages: int, transposed: tuple[bool, bool]) -> GemmShape:
-        sizes = (self.block_m, self.block_n, block_k, stages, self.consumers, self.buffers)
-        return GemmShape(*map(Constant, (*sizes, *transposed)))
+        return GemmShape(*map(Constant, (self.block_m, self.block_n, block_k, stages, self.consumers, *transposed)))
 
 
 @gluon.constexpr_function
@@ -228,73 +220,38 @@ def load_epilogue_smem(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSm
     tma.store_wait(0)
     hopper.fence_async_shared()
     _barrier()
-    full = smem.barriers.index(2 + smem.buffer)
+    full = smem.barriers.index(2 + smem.consumer)
     mbarrier.expect(full, tensor_map.block_type.nbytes)
-    _tma_load(tensor_map, corner, full, _box(tensor_map, smem.matrices, smem.buffer, 0))
+    _tma_load(tensor_map, corner, full, _box(tensor_map, smem.matrices, smem.consumer, 0))
 
 
 @gluon.jit
 def wait_epilogue_smem(smem: EpilogueSmem, LOAD: gl.constexpr, LOADS: gl.constexpr) -> None:
     """Waits for the LOAD-th of this tile's LOADS."""
-    mbarrier.wait(smem.barriers.index(2 + smem.buffer), (smem.tiles_done * LOADS + LOAD) & 1)
+    mbarrier.wait(smem.barriers.index(2 + smem.consumer), (smem.tiles_done * LOADS + LOAD) & 1)
 
 
 @gluon.jit
 def read_epilogue_smem(smem: EpilogueSmem, like: gl.tensor, CHUNK: gl.constexpr = 0) -> Any:
     """The buffer's tile, transposed, in the layout of `like`. If that is narrower, the CHUNK-th run of its columns."""
-    rows = smem.matrices.index(smem.buffer).slice(CHUNK * like.shape[1], like.shape[1])
+    rows = smem.matrices.index(smem.consumer).slice(CHUNK * like.shape[1], like.shape[1])
     return rows.permute((1, 0)).load(like.type.layout)
-
-
-@gluon.jit
-def _write(matrix: gl.tensor, values: gl.tensor) -> None:
-    tma.store_wait(0)
-    _barrier()
-    matrix.store(values)
-    hopper.fence_async_shared()
-    _barrier()
 
 
 @gluon.jit
 def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
     """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
-    _write(smem.matrices.index(smem.buffer), values)
-
-
-@gluon.jit
-def _as_pairs(smem: EpilogueSmem) -> Any:
-    """Views an int8 buffer as 16 bits, which are all that `ldmatrix` and `stmatrix` can transpose."""
-    matrix = smem.matrices.index(smem.buffer)
-    layout: gl.constexpr = gl.NVMMASharedLayout(matrix.shape[1], 16, rank=2)
-    return _reinterpret(matrix, gl.int16, [matrix.shape[0], matrix.shape[1] // 2], layout)
-
-
-@gluon.jit
-def _even_and_odd_rows(tile: gl.tensor) -> Any:
-    return gl.split(tile.reshape(tile.shape[0] // 2, 2, tile.shape[1]).permute(0, 2, 1))
-
-
-@gluon.jit
-def read_int8_pairs(smem: EpilogueSmem, like: gl.tensor) -> Any:
-    """`read_epilogue_smem` in fp32, for a thread that holds pairs of neighbouring rows."""
-    pairs = _as_pairs(smem).permute((1, 0)).load(_even_and_odd_rows(like)[0].type.layout)
-    even, odd = gl.inline_asm_elementwise(_FROM_INT8_PAIRS, "=r,=r,=r,=r,r", [pairs], (gl.float32, gl.float32), True, 2)
-    tile = gl.join(even, odd).permute(0, 2, 1).reshape(like.shape)
-    return gl.convert_layout(tile, like.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def write_int8_pairs(smem: EpilogueSmem, values: gl.tensor) -> None:
-    """Rounds such a tile, and writes it transposed."""
-    even, odd = _even_and_odd_rows(values)
-    pairs = gl.inline_asm_elementwise(_TO_INT8_PAIRS, "=r,r,r,r,r", [even, odd], gl.int16, True, 2)
-    _write(_as_pairs(smem), pairs.permute(1, 0))
+    tma.store_wait(0)
+    _barrier()
+    smem.matrices.index(smem.consumer).store(values)
+    hopper.fence_async_shared()
+    _barrier()
 
 
 @gluon.jit
 def store_box(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem, STRIP: gl.constexpr = 0) -> None:
     """Starts a TMA store of one strip of the epilogue buffer to the box at `corner`."""
-    _tma_store(tensor_map, corner, _box(tensor_map, smem.matrices, smem.buffer, STRIP))
+    _tma_store(tensor_map, corner, _box(tensor_map, smem.matrices, smem.consumer, STRIP))
 
 
 @gluon.jit
@@ -351,16 +308,6 @@ def _promoting_mainloop(
 
 
 @gluon.jit
-def _epilogue_smem(
-    matrices: gl.tensor, barriers: gl.tensor, shape: GemmShape, CONSUMER: gl.constexpr, tiles_done: gl.tensor
-) -> Any:
-    if shape.BUFFERS == 1:
-        return EpilogueSmem(matrices, CONSUMER, barriers, tiles_done)
-    else:  # noqa: RET505
-        return EpilogueSmem(matrices, 2 * CONSUMER + tiles_done % 2, barriers, tiles_done // 2)
-
-
-@gluon.jit
 def _consumer(
     job: gl.tuple,
     tiles: gl.tensor,
@@ -384,9 +331,8 @@ def _consumer(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         stop = start + K_STEPS(job, tile, shape)
         if turn % shape.CONSUMERS == CONSUMER:
-            tiles_done = turn // shape.CONSUMERS
-            epilogue_smem = _epilogue_smem(epilogue_buffers, turns, shape, CONSUMER, tiles_done)
-            if PREFETCH is not None and (shape.BUFFERS == 1 or tiles_done == 0):
+            epilogue_smem = EpilogueSmem(epilogue_buffers, CONSUMER, turns, turn // shape.CONSUMERS)
+            if PREFETCH is not None:
                 PREFETCH(job, tile, shape, epilogue_smem)
             if shape.CONSUMERS == 2:  # an mbarrier has two phases, so a consumer must not run ahead of the other
                 mbarrier.wait(turns.index(CONSUMER), (turn // 2 & 1) ^ (1 - CONSUMER))
@@ -399,9 +345,6 @@ def _consumer(
                 mbarrier.arrive(turns.index(1 - CONSUMER))
             finished = acc if PROMOTES else hopper.warpgroup_mma_wait(0, (acc,))
             mbarrier.arrive(pipeline.empty.index((stop + shape.STAGES - 1) % shape.STAGES), pred=stop > start)
-            ahead = tile + shape.CONSUMERS * gl.num_programs(0)
-            if shape.BUFFERS == 2 and ahead < tiles:
-                PREFETCH(job, ahead, shape, _epilogue_smem(epilogue_buffers, turns, shape, CONSUMER, tiles_done + 1))
             EPILOGUE(job, tile, shape, finished.permute(1, 0) if SWAPPED else finished, epilogue_smem)
         start, turn = stop % (2 * shape.STAGES), turn + 1
     tma.store_wait(0)
@@ -436,10 +379,9 @@ def persistent_gemm(
         epilogue_buffers = 0
     else:
         HEIGHT: gl.constexpr = result_map.block_type.shape[-2]  # the tile may be stored transposed
-        COUNT: gl.constexpr = shape.CONSUMERS * shape.BUFFERS
-        epilogue_buffers = _allocate(result_map, COUNT, HEIGHT, shape.BLOCK_M * shape.BLOCK_N // HEIGHT)
+        epilogue_buffers = _allocate(result_map, shape.CONSUMERS, HEIGHT, shape.BLOCK_M * shape.BLOCK_N // HEIGHT)
     pipeline = Pipeline(a, b, _barriers(shape.STAGES), _barriers(shape.STAGES))
-    turns = _barriers(2 + 2 * shape.BUFFERS)
+    turns = _barriers(4)
     pdl_wait(True)
     if shape.CONSUMERS == 2:
         gl.warp_specialize(

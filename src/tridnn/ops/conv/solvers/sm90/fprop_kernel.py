@@ -18,12 +18,10 @@ from tridnn.kernels.hopper import (
     narrowed,
     persistent_gemm,
     read_epilogue_smem,
-    read_int8_pairs,
     row_indices,
     store_box,
     wait_epilogue_smem,
     write_epilogue_smem,
-    write_int8_pairs,
 )
 from tridnn.kernels.indexing import address, cdiv, unravel
 from tridnn.kernels.pdl import pdl_wait
@@ -60,7 +58,6 @@ class TmaFpropJob(NamedTuple):
     split_size: Any  # the channels, or the taps of SPLIT_AXIS, in one split
     store: StoreLayout
     SPLIT_AXIS: Any  # -1 for the channels
-    PAIRS: Any  # a stage holds a tile's even filters and then its odd ones, so a thread has neighbouring results
     RUN: Any  # the pixels that a thread stores together
 
 
@@ -115,23 +112,21 @@ def k_steps(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
 def load_operands(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
     split, n, corner, phases, g, k = locate(job, tile, shape)
     windows, first, stop = _k_range(job, split, corner, phases)
-    A_BOXES: gl.constexpr = 2 if job.PAIRS else 1
-    BYTES: gl.constexpr = A_BOXES * job.weights_map.block_type.nbytes + job.source_map.block_type.nbytes
     for step_d in range(windows[0].count):
         for step_h in range(windows[1].count):
             for step_w in range(windows[2].count):
                 at = im2col.padded_positions(job.axes, windows, corner, (step_d, step_h, step_w))
                 tap = im2col.taps(job.axes, windows, (step_d, step_h, step_w))
                 for c in range(first, stop, shape.BLOCK_K):
-                    stage = acquire_stage(pipeline, step, shape, BYTES)
+                    stage = acquire_stage(
+                        pipeline, step, shape, job.weights_map.block_type.nbytes + job.source_map.block_type.nbytes
+                    )
                     if shape.A_TRANSPOSED:
                         load_box(
                             job.weights_map, (g * job.channels + c,) + tap + (k,), pipeline.a, stage, pipeline.full
                         )
                     else:
-                        for box in gl.static_range(A_BOXES):
-                            row = g * job.filters + k + box
-                            load_box(job.weights_map, (row,) + tap + (c,), pipeline.a, stage, pipeline.full, box)
+                        load_box(job.weights_map, (g * job.filters + k,) + tap + (c,), pipeline.a, stage, pipeline.full)
                     load_box(job.source_map, (n,) + at + (g * job.channels + c,), pipeline.b, stage, pipeline.full)
                     step += 1
     return step
@@ -217,12 +212,10 @@ def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.ten
     )
     index, mask = _result_index(job, tile, shape, layout)
 
-    if job.PAIRS:
-        acc = acc.reshape(2, shape.BLOCK_M // 2, shape.BLOCK_N).permute(1, 0, 2).reshape(shape.BLOCK_M, shape.BLOCK_N)
     acc, row = row_indices(acc)
     if job.residual_map is not None:
         wait_epilogue_smem(smem, 0, 1)
-        residual = read_int8_pairs(smem, acc) if job.PAIRS else read_epilogue_smem(smem, acc)
+        residual = read_epilogue_smem(smem, acc)
     elif job.epilogue.residual is not None:
         residual = gl.convert_layout(load_residual(job.epilogue, index, mask), acc.type.layout)
     else:
@@ -237,11 +230,8 @@ def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.ten
         values = acc
     else:
         values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
-        values = values if job.PAIRS else narrowed(values, job.result.base.dtype.element_ty)
-    if job.PAIRS:
-        write_int8_pairs(smem, values)
-        store_box(job.result_map, box_corner(job, tile, shape), smem)
-    elif job.result_map is None:
+        values = narrowed(values, job.result.base.dtype.element_ty)
+    if job.result_map is None:
         gl.store(address(job.result, (split,) + index), gl.convert_layout(values, layout), mask)
     elif job.store.CHANNELS:
         write_epilogue_smem(smem, values.permute(1, 0))

@@ -6,8 +6,6 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-import torch
-
 from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
@@ -156,10 +154,9 @@ class PreparedFprop:
     def tile(self, config: FpropConfig) -> WgmmaTile:
         gemm = self.gemm
         itemsize = max(gemm.result.dtype.itemsize, gemm.epilogue.get("residual", gemm.result).dtype.itemsize)
-        itemsize = 4 if config.splits > 1 else itemsize
-        # One tile of an 8-bit residual is too few bytes in flight to hide the memory's latency.
-        buffers = 2 if itemsize == 1 and "residual" in gemm.epilogue else 1
-        return WgmmaTile(config.block_m, config.block_n, itemsize, is_fp8(gemm.source.dtype), buffers)
+        return WgmmaTile(
+            config.block_m, config.block_n, 4 if config.splits > 1 else itemsize, is_fp8(gemm.source.dtype)
+        )
 
     def boxes(self, config: FpropConfig) -> Boxes:
         gemm = self.gemm
@@ -241,12 +238,6 @@ def _epilogue_maps(gemm: FpropView, boxes: Boxes, config: FpropConfig) -> tuple[
     return (result_map, residual_map) if result_map and residual_map else (None, None)
 
 
-def _stores_pairs(tile: WgmmaTile, result_map: TensorMap | None) -> bool:
-    """To move single bytes through shared memory is slow. A warp that has two MMAs can take neighbouring filters."""
-    is_one_int8_box = result_map and (result_map.view.dtype, result_map.box[-1]) == (torch.int8, tile.block_m)
-    return bool(is_one_int8_box) and tile.block_m == 32 * tile.warps
-
-
 def _launch(
     prepared: PreparedFprop, config: FpropConfig, target: Target, output: FpropView, nan_flags: View | None
 ) -> Launch:
@@ -255,12 +246,7 @@ def _launch(
     filters, channels = gemm.weights.shape[0], gemm.source.shape[2]
     source_steps = boxes.steps((1, *(1 if gemm.is_dgrad else axis.stride for axis in gemm.axes)))
     loaded_filters = power_of_two(filters, 32, config.block_m)
-    tile = prepared.tile(config)
-    result_map, residual_map = _epilogue_maps(gemm, boxes, config)
-    in_pairs = _stores_pairs(tile, result_map)
-    if in_pairs:
-        weights_map = filter_map(gemm.weights, config.block_m // 2, block_k, row_step=2)
-    elif prepared.weights_transposed:
+    if prepared.weights_transposed:
         weights_map = filter_map(gemm.weights.permute(2, 1, 0, *SPACE), block_k, loaded_filters)
     else:
         weights_map = filter_map(gemm.weights, loaded_filters, block_k, gemm.tf32)
@@ -270,6 +256,7 @@ def _launch(
     filter_vector = 1 if store.ALONG_PIXELS.value else vector
     _, *box_counts, phases_d, phases_h, phases_w, groups, filter_tiles = tiles
     phases = map(Constant, (phases_d, phases_h, phases_w))
+    result_map, residual_map = _epilogue_maps(gemm, boxes, config)
     job = TmaFpropJob(
         source_map=image_map(gemm.source, (*boxes.extents, block_k), source_steps, gemm.tf32),
         weights_map=weights_map,
@@ -291,9 +278,9 @@ def _launch(
         split_size=prepared.split_size(config.splits) if config.splits > 1 else channels,
         store=store,
         SPLIT_AXIS=Constant(prepared.split_dim - 3 if config.splits > 1 else -1),
-        PAIRS=Constant(in_pairs),
         RUN=Constant(vector // filter_vector),
     )
+    tile = prepared.tile(config)
     stages = tile.stages(block_k * gemm.source.dtype.itemsize, target)
     shape = tile.shape(block_k, stages, (prepared.weights_transposed, True))
     arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}

@@ -15,11 +15,10 @@ def image_map(view: View, box: tuple[int, ...], steps: tuple[int, ...], tf32: bo
     return _tensor_map(view, (samples, *space, groups * channels), box, (*steps, 1), tf32)
 
 
-def filter_map(view: View, rows: int, columns: int, tf32: bool = False, row_step: int = 1) -> TensorMap:
+def filter_map(view: View, rows: int, columns: int, tf32: bool = False) -> TensorMap:
     """Describes a filter as [G * K, T, R, S, C], in boxes of one tap."""
     filters, groups, channels, *space = view.shape
-    box, steps = (rows, 1, 1, 1, columns), (row_step, 1, 1, 1, 1)
-    return _tensor_map(view, (groups * filters, *space, channels), box, steps, tf32)
+    return _tensor_map(view, (groups * filters, *space, channels), (rows, 1, 1, 1, columns), (1,) * 5, tf32)
 
 
 def _tensor_map(
