@@ -13,6 +13,7 @@ import tridnn
 from support.absent_gpu import empty_store, nvidia  # noqa: F401 - fixtures
 from tridnn.core import registry
 from tridnn.core.problem import Problem
+from tridnn.core.target import Target
 from tridnn.planner import requests
 from tridnn.planner.plans import forget_plans
 
@@ -42,6 +43,7 @@ def isolated(request, monkeypatch, tmp_path):
     """Each test has its own seed, tuning records and plans, and the interpreter if it is marked for it."""
     torch.manual_seed(0)
     monkeypatch.setenv("TRIDNN_CACHE_DIR", str(tmp_path / "records"))
+    monkeypatch.setattr(Target, "is_untimed", False)  # so that on any GPU, it is our kernels that are tested
     forget_plans()
     if not request.node.get_closest_marker("stored_plans"):  # tests plant solvers, and watch the planner
         monkeypatch.setattr(requests, "MAX_STORED_PLANS", 0)

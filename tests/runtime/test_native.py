@@ -96,6 +96,19 @@ def test_a_warm_step_enters_no_python_and_is_counted(device, entered, name):
     assert_close(found, step(twin, x), check_stride=True)
 
 
+def test_a_warm_call_that_is_left_to_pytorch_enters_no_python_and_is_counted(device, entered, monkeypatch):
+    monkeypatch.setattr(Target, "is_untimed", True)
+    layer, x = make("conv", device)
+    step(layer, x.cos())
+    once, _ = tridnn.report().fallbacks, entered.clear()
+    found = step(layer, x)
+    assert once and not entered and not calls()
+    assert tridnn.report().fallbacks == tuple(row._replace(calls=2) for row in once)
+    with tridnn.options(strict=True):
+        assert_close(step(layer, x), found)
+    assert calls()
+
+
 @torch.no_grad()
 def test_recurrent_inference_is_replayed_on_the_parameters_where_they_lie(device, entered):
     layer, x = nn.LSTM(4, 4, device=device), torch.randn(2, 2, 4, device=device)

@@ -22,7 +22,7 @@ from tridnn.runtime.devices import is_capturing
 
 R = TypeVar("R")
 
-_PYTORCH_MAX_ELEMENTS = 2**31  # from here on, some of its kernels overflow their indices
+PYTORCH_MAX_ELEMENTS = 2**31  # from here on, some of its kernels overflow their indices
 _benchmark_lock = threading.RLock()
 _pytorch_nodes: deque[int] = deque(maxlen=16_384)  # autograd's numbers for the latest calls that PyTorch stood in for
 
@@ -47,7 +47,7 @@ def may_defer(problems: Sequence[Problem], device: torch.device, options: Option
     if (node := compat.current_node()) is not None and compat.node_number(node) not in _pytorch_nodes:
         return False
     specs = (spec for problem in problems for spec in (*problem.inputs.values(), *problem.outputs.values()))
-    return all(max(spec.numel, spec.span) < _PYTORCH_MAX_ELEMENTS for spec in specs)
+    return all(max(spec.numel, spec.span) < PYTORCH_MAX_ELEMENTS for spec in specs)
 
 
 def ours_or_stand_in(ours: Callable[[], R], pytorch: Callable[[], R], arguments: object = ()) -> R:

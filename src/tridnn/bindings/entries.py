@@ -16,7 +16,6 @@ from tridnn.bindings.fallback import fall_back
 from tridnn.core import compat
 from tridnn.core.compat import F
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError
-from tridnn.core.options import current_options
 
 BACKEND_KEYS = ("CPU", "CUDA")
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
@@ -50,13 +49,6 @@ def overrides_function(original: Callable[..., object]) -> Callable[[F], F]:
         return ours
 
     return register
-
-
-def leave_to_pytorch_unless_promised() -> None:
-    """For an override whose kernels lose on some shapes."""
-    options = current_options()
-    if not (options.deterministic or options.strict):
-        raise UnsupportedError("PyTorch's kernel can be quicker, and neither deterministic nor strict asks for ours")
 
 
 def replaces_decomposition(name: str) -> Callable[[F], F]:

@@ -19,6 +19,7 @@ class UnsupportedError(TridnnError):
 
     layers: Sequence[str] = ()  # the call's problem strings, if it is known to be valid
     needs_atomics = False  # whether PyTorch would add with atomics in this call or in its gradient
+    is_optional = False  # our kernels could serve, and PyTorch's may be quicker
 
 
 class StillCompilingError(TridnnError):

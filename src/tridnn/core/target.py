@@ -32,6 +32,11 @@ class Target:
         return self.arch == "sm_90"
 
     @property
+    def is_untimed(self) -> bool:
+        """Whether it is a GPU on which nothing has been measured."""
+        return (self.is_nvidia or self.is_amd) and not self.is_hopper
+
+    @property
     def capability(self) -> int:
         """NVIDIA's compute capability, such as 90; zero on other targets."""
         return int(self.arch.removeprefix("sm_")) if self.is_nvidia else 0

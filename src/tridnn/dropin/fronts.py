@@ -73,6 +73,11 @@ class Site:
         """From now on, C++ hands calls like this one straight to PyTorch's kernel."""
         self._install(None, [], [], [], [])
 
+    def learn_to_fall_back(self, layers: Sequence[str], reason: str) -> None:
+        """The same, and it counts them."""
+        if self.key == NATIVE_BACKEND and not current_options().check_numerics:
+            self._install(None, [], [], [], [(layer, reason) for layer in layers])
+
     def _is_learning(self) -> bool:
         """Whether C++ has missed this call, under a key whose options are the ones that Python finds in force."""
         if not native.module or (number := native.module.pending_options(self._number)) < 0:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tridnn.bindings.deferring import ours_or_stand_in
 from tridnn.bindings.entries import AUTOGRAD_KEYS, BACKEND_KEYS, ROUTES, Route
-from tridnn.bindings.fallback import fall_back, this_thread
+from tridnn.bindings.fallback import fall_back, plain_layers, this_thread
 from tridnn.core import compat, scopes, torch_switch
 from tridnn.core.errors import InvalidArgumentError, UnsupportedError, detached
 from tridnn.core.options import checked_changes, defaults
@@ -143,7 +143,10 @@ def _override(site: Site, *arguments: object) -> object:
     else:
         return site.call_pytorch(*arguments) if result is NotImplemented else result
     name = site.route.operator.partition("::")[2]
-    return fall_back(lambda: site.call_pytorch(*arguments), name, arguments, refusal)
+    result = fall_back(lambda: site.call_pytorch(*arguments), name, arguments, refusal)
+    if isinstance(refusal, UnsupportedError) and refusal.is_optional:
+        site.learn_to_fall_back(refusal.layers or plain_layers(name, arguments), str(refusal))
+    return result
 
 
 @compat.untraced

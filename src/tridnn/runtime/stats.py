@@ -21,12 +21,16 @@ def count_served(labels: Iterable[tuple[str, str]], calls: int = 1) -> None:
         served[label if len(served) < MAX_LAYERS or label in served else (FURTHER_LAYERS, "(any)")] += calls
 
 
-def count_fallback(layer: str, reason: str) -> None:
+def count_fallback(layer: str, reason: str, calls: int = 1) -> None:
     has_row = len(fallbacks) < MAX_LAYERS or (layer, reason) in fallbacks
-    fallbacks[(layer, reason) if has_row else (FURTHER_LAYERS, "of various reasons")] += 1
+    fallbacks[(layer, reason) if has_row else (FURTHER_LAYERS, "of various reasons")] += calls
 
 
 def collect_native() -> None:
     """Adds the calls that never came to Python."""
-    for labels, calls in native.module.take_counts() if native.module else ():
-        count_served(labels, calls)
+    for labels, calls, were_served in native.module.take_counts() if native.module else ():
+        if were_served:
+            count_served(labels, calls)
+        else:
+            for layer, reason in labels:
+                count_fallback(layer, reason, calls)

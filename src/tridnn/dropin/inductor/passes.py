@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from tridnn.bindings.yielding import options_ask_for_ours
 from tridnn.core import torch_switch
 from tridnn.dropin.inductor import after_autograd, before_autograd, joint
 from tridnn.dropin.inductor.compat import CustomGraphPass, config
@@ -33,7 +34,7 @@ class _AfterTheUsers(CustomGraphPass):
     def uuid(self) -> object:
         """A pass of theirs that has none turns the cache off, as it would alone."""
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._theirs]
-        return (kernel_store.package_digest(), *theirs) if all(theirs) else None
+        return (kernel_store.package_digest(), options_ask_for_ours(), *theirs) if all(theirs) else None
 
 
 def with_our_passes(backend: Any, module: fx.GraphModule) -> Any:

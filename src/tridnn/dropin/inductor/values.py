@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from tridnn.bindings.yielding import avoids_our_gemms
 from tridnn.core.tensors import DTYPE_NAMES
 from tridnn.dropin.inductor import compat
 from tridnn.runtime.devices import runs_kernels
@@ -29,11 +30,12 @@ def new_node(graph: fx.Graph, target: Any, *arguments: Any, **keywords: Any) -> 
 
 
 def is_ours(value: object) -> bool:
-    """Whether our kernels take such a tensor."""
+    """Whether our kernels take such a tensor. With no convolutions of ours to fuse, all is left to Inductor."""
     if not (isinstance(value, Tensor) and compat.has_own_memory(value) and compat.has_known_sizes(value)):
         return False
     is_empty = any(isinstance(size, int) and size == 0 for size in value.shape)
-    return value.dtype in DTYPE_NAMES and runs_kernels(value.device) and not is_empty
+    is_taken = value.dtype in DTYPE_NAMES and runs_kernels(value.device) and not is_empty
+    return is_taken and not avoids_our_gemms(value.device)
 
 
 def has_strides(value: Tensor, strides: Sequence[int]) -> bool:

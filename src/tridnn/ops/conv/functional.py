@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tridnn.bindings.dispatcher import Operator
 from tridnn.bindings.entries import autocast, memoized, overrides, public
-from tridnn.bindings.op import Optionals, spread
+from tridnn.bindings.op import Optionals, Tensors, spread
+from tridnn.bindings.yielding import leave_gemm_to_pytorch_if_untimed
 from tridnn.core.epilogue import Activation
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_integers
@@ -221,14 +223,21 @@ def _aten_forward(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> 
     conv = attrs_of(*settings[:6])  # `_convolution` adds cuDNN's switches
     if min(conv.output_padding, default=0) < 0:  # PyTorch minds this even where it does not transpose
         raise InvalidArgumentError(f"output_padding must be at least 0, not {conv.output_padding}")
-    return FPROP.run(_inputs(x, w, bias), conv)[0]
+    return _run_for_aten(FPROP, _inputs(x, w, bias), conv)[0]
 
 
 @overrides("convolution_backward")
 def _aten_backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Sizes | None, *settings: Any) -> Optionals:
     *geometry, output_mask = settings
     conv = attrs_of(*geometry)._replace(wanted=tuple(map(int, output_mask)))
-    return tuple(spread(BACKWARD.run(BackwardInputs(dy, x, w), conv) if any(conv.wanted) else (), conv.wanted))
+    found = _run_for_aten(BACKWARD, BackwardInputs(dy, x, w), conv) if any(conv.wanted) else ()
+    return tuple(spread(found, conv.wanted))
+
+
+def _run_for_aten(op: Operator[Any, Conv], t: Inputs | BackwardInputs, conv: Conv) -> Tensors:
+    if conv.groups == 1 or t.w.shape[1:2] != (1,):  # every GPU runs the depthwise kernels that were timed
+        leave_gemm_to_pytorch_if_untimed(op, t, conv)
+    return op.run(t, conv)
 
 
 @memoized

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tridnn.bindings.dispatcher import is_ours
-from tridnn.bindings.entries import leave_to_pytorch_unless_promised, overrides, public, widens_under_autocast
+from tridnn.bindings.entries import overrides, public, widens_under_autocast
+from tridnn.bindings.yielding import leave_to_pytorch_unless_promised
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.ops.grid_sample.op import BACKWARD, FORWARD, BackwardInputs, Inputs, Sampler
 from tridnn.ops.grid_sample.problem import MODES, PADDINGS

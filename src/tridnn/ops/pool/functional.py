@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tridnn.bindings.dispatcher import is_ours
-from tridnn.bindings.entries import leave_to_pytorch_unless_promised, memoized, overrides, public
+from tridnn.bindings.entries import memoized, overrides, public
+from tridnn.bindings.yielding import leave_to_pytorch_unless_promised
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_integers
 from tridnn.ops.pool.op import BACKWARD, FORWARD, KEEP, BackwardInputs, Inputs, Pool

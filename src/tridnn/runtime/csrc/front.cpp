@@ -53,6 +53,7 @@ struct Miss {
 };
 thread_local const Miss* pending = nullptr;
 thread_local bool bypassed = false;
+thread_local bool falling_back = false;  // operators that PyTorch's kernel calls in turn are its own too
 
 Key environment() {
   const at::Context& context = at::globalContext();
@@ -128,6 +129,7 @@ class Front final : public c10::OperatorKernel {
       : site_(site), scalar_mask_(scalar_mask), python_(std::move(python)), pytorch_(std::move(pytorch)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (falling_back) return pytorch_.callBoxed(op, keys, stack);
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     const Key switches = environment();
     const auto modes = c10::impl::tls_local_dispatch_key_set();  // autocast, tracers, transforms
@@ -148,7 +150,12 @@ class Front final : public c10::OperatorKernel {
       miss.generation = cache.generation;
       if (const auto found = cache.replays.find(key.bytes()); found != cache.replays.end()) replay = found->second;
     }
-    if (replay && !replay->program) return pytorch_.callBoxed(op, keys, stack);
+    if (replay && !replay->program) {
+      falling_back = !replay->labels.empty();
+      const auto restore = c10::make_scope_exit([] { falling_back = false; });
+      if (falling_back) count(replay);
+      return pytorch_.callBoxed(op, keys, stack);
+    }
     if (replay && run(replay, arguments, tensors, stack)) return;
     tensors.clear();
     const auto restore = c10::make_scope_exit([outer = pending] { pending = outer; });
@@ -175,9 +182,13 @@ class Front final : public c10::OperatorKernel {
                           : *output < 0 ? at::Tensor()
                                         : sources[replay->tensors.size() + *output]);
     }
+    count(replay);
+    return true;
+  }
+
+  static void count(const std::shared_ptr<Replay>& replay) {
     const std::lock_guard lock(cache.mutex);
     if (replay->uncounted_calls++ == 0) cache.uncounted.push_back(replay);
-    return true;
   }
 
   int64_t site_;
@@ -236,11 +247,11 @@ size_t size() {
   return cache.replays.size();
 }
 
-std::vector<std::pair<Labels, int64_t>> take_counts() {
+Counts take_counts() {
   const std::lock_guard lock(cache.mutex);
-  std::vector<std::pair<Labels, int64_t>> counts;
+  Counts counts;
   for (const auto& replay : std::exchange(cache.uncounted, {})) {
-    counts.emplace_back(replay->labels, std::exchange(replay->uncounted_calls, 0));
+    counts.emplace_back(replay->labels, std::exchange(replay->uncounted_calls, 0), replay->program != nullptr);
   }
   return counts;
 }

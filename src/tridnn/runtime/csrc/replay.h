@@ -56,9 +56,10 @@ struct Program {
   bool launch(char* data) const;
 };
 
-using Labels = std::vector<std::pair<std::string, std::string>>;
+using Labels = std::vector<std::pair<std::string, std::string>>;  // each layer, and its solver or its refusal
+using Counts = std::vector<std::tuple<Labels, int64_t, bool>>;    // calls, and whether our kernels served them
 
-// What Python did for one key. With no program, it passed the call on to PyTorch's kernel.
+// What Python did for one key. With no program, it passed the call on to PyTorch's kernel: with labels, as a fallback.
 struct Replay {
   std::shared_ptr<Program> program;
   std::vector<int> tensors;                        // each of the program's, among the call's; -1 for none
@@ -89,6 +90,6 @@ void bypass(bool on);  // for this thread
 void publish(Scopes scopes);
 void forget();
 size_t size();
-std::vector<std::pair<Labels, int64_t>> take_counts();
+Counts take_counts();
 
 }  // namespace tridnn
