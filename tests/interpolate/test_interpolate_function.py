@@ -48,6 +48,25 @@ def test_area_and_an_image_that_keeps_its_size(device):
     assert torch.equal(tridnn.interpolate(x, scale_factor=1.1, mode="bicubic"), x)
 
 
+@pytest.mark.parametrize(
+    ("image", "factors", "settings"),
+    [
+        ((4,), [1.2], {"mode": "nearest"}),
+        ((4, 1, 2), [1.2, 2, 2], {"mode": "nearest-exact"}),
+        ((4, 4), [1.2, 1.2], {"mode": "bilinear", "antialias": True}),
+    ],
+)
+def test_a_factor_that_rounds_to_the_same_size_still_counts(image, factors, settings, device):
+    def enlarged(x):
+        """PyTorch's shortcuts for an axis that keeps its size differ between devices and directions. This has none."""
+        wider = functional.pad(x, (0, 6) * len(image), mode="replicate")
+        y = functional.interpolate(wider, scale_factor=factors, **settings)
+        return y[..., *(slice(int(n * factor)) for n, factor in zip(image, factors, strict=True))]
+
+    x = torch.randn(1, 2, *image, device=device)
+    assert_matches(partial(tridnn.interpolate, scale_factor=factors, **settings), enlarged, x)
+
+
 def test_the_gradient_does_not_keep_the_input(device):
     leaf = torch.randn(1, 2, 3, device=device, requires_grad=True)
     x = leaf + 1

@@ -60,10 +60,12 @@ class Sampling(NamedTuple):
         """On each axis, the distance between neighbouring outputs, in pixels of the input."""
         if self.align_corners:
             return [(n - 1) / (m - 1) if m > 1 else 0.0 for n, m in zip(x_image, y_image, strict=True)]
-        if not self.scale_factors or tuple(x_image) == tuple(y_image):  # PyTorch copies an image that keeps its size
+        # A factor just over 1 can round to the same size. What is then copied follows PyTorch's GPU kernels.
+        copies_image = tuple(x_image) == tuple(y_image) and not (self.is_nearest or self.antialias)
+        copies_axes = self.is_nearest and len(x_image) == 2
+        if not self.scale_factors or copies_image:
             return [n / m for n, m in zip(x_image, y_image, strict=True)]
         if any(m > n * factor + 1e-6 for n, m, factor in zip(x_image, y_image, self.scale_factors, strict=True)):
             raise UnsupportedError(f"at scale_factor {self.scale_factors}, the output reaches past the input")
         axes = zip(x_image, y_image, self.scale_factors, strict=True)
-        # In the nearest modes, it also copies an axis that keeps its size.
-        return [1.0 if self.is_nearest and n == m else 1 / factor for n, m, factor in axes]
+        return [1.0 if copies_axes and n == m else 1 / factor for n, m, factor in axes]

@@ -28,7 +28,8 @@ class Axis(NamedTuple):
 
 
 def filter_radius(problem: InterpolateProblem) -> int:
-    if problem.sampling.is_nearest or problem.x.shape == problem.y.shape:  # PyTorch copies an image that keeps its size
+    is_copy = problem.x.shape == problem.y.shape and set(problem.scales) <= {0, 1}  # 0: one pixel, with aligned corners
+    if problem.sampling.is_nearest or is_copy:
         return 0
     return 2 if problem.sampling.mode == "bicubic" else 1
 
