@@ -73,6 +73,18 @@ def test_enable_routes_cross_entropy_in_deterministic_mode(shape, device, fresh_
     assert "nll forward" in str(tridnn.report()) and "nll backward" in str(tridnn.report())
 
 
+def test_a_mean_keeps_its_gradient_when_the_total_weight_is_past_float16(device, fresh_start):
+    x, target = torch.randn(1, 2, 2, 2, device=device).half(), torch.tensor([[[0, 1], [1, 1]]])
+    weight = torch.tensor([20_000, 30_000])
+
+    def loss(x):
+        return functional.nll_loss(x, target.to(x.device), weight.to(x))
+
+    expected = results_and_gradients(loss, [x.float()])
+    with tridnn.enable(strict=True):
+        torch.testing.assert_close(results_and_gradients(loss, [x]), [each.half() for each in expected])
+
+
 @pytest.mark.interpreter
 def test_second_derivatives():
     x, target = torch.randn(1, 3, 2, dtype=torch.float64, requires_grad=True), torch.tensor([[2, -100]])

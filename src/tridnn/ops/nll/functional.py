@@ -58,4 +58,8 @@ def _aten_backward(
     if not is_ours(x):
         return NotImplemented
     leave_to_pytorch_unless_promised()
-    return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), Nll(REDUCTIONS[reduction], ignore_index))[0]
+    nll = Nll(REDUCTIONS[reduction], ignore_index)
+    if (x.dtype, nll.reduction) != (torch.float16, "mean"):
+        return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), nll)[0]
+    wide = Inputs(x.float(), target, None if weight is None else weight.float())  # `total` may have overflowed
+    return BACKWARD.run(BackwardInputs(dy.float(), *wide, FORWARD.run(wide, nll)[1]), nll)[0].half()
