@@ -44,6 +44,13 @@ def test_a_target_out_of_range_gives_a_nan_at_its_pixel_and_an_ignored_one_reads
     assert tridnn.nll_loss(x, target).isnan()
 
 
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("settings", [{"reduce": 0}, {"size_average": 0}, {"size_average": False, "reduce": 1}])
+def test_the_older_spelling_of_the_reduction(settings):
+    x, target = torch.randn(2, 3), torch.tensor([0, 2])
+    assert torch.equal(tridnn.nll_loss(x, target, **settings), functional.nll_loss(x, target, **settings))
+
+
 def test_a_mean_of_nothing_is_a_nan_with_no_gradient(device):
     target = torch.full((1, 2, 2), -100, device=device)
     y, dx = results_and_gradients(lambda x: tridnn.nll_loss(x, target), [torch.randn(1, 3, 2, 2, device=device)])

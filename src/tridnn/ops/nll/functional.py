@@ -29,7 +29,7 @@ def nll_loss(
     A target that is neither a class nor `ignore_index` makes its loss and its gradient a NaN.
     """
     if size_average is not None or reduce is not None:  # PyTorch's older spelling
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+        reduction = "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
         raise InvalidArgumentError("weight requires a gradient, which nll_loss does not have")
     if input.dim() == 1:
