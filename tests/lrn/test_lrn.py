@@ -113,6 +113,16 @@ def test_bad_input_is_named_and_odd_constants_fall_back():
     assert "negative" in tridnn.report().fallbacks[0].reason
 
 
+def test_a_learned_constant_gets_its_gradient(device):
+    x, alpha = torch.randn(1, 3, 2, device=device), torch.ones((), device=device, requires_grad=True)
+    expected = torch.autograd.grad(PYTORCH(x, 2, alpha).sum(), alpha)
+    with tridnn.enable():
+        torch.testing.assert_close(
+            torch.autograd.grad(functional.local_response_norm(x, 2, alpha).sum(), alpha), expected
+        )
+    assert "is a tensor" in tridnn.report().fallbacks[0].reason
+
+
 def test_driver_lines():
     (problem,) = problems_in("MIOpenDriver lrnfp16 -n 2 -c 9 -N 3 -m cross -A 0.01 -F 2")
     assert str(problem) == "lrn backward fp16 cross_channel x=2x9x32x32 size=3"

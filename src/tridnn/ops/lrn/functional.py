@@ -17,6 +17,8 @@ from tridnn.ops.lrn.op import FORWARD, Inputs, Lrn
 @public(functional.local_response_norm)
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """Divides by `(k + alpha * mean(input^2)) ^ beta`, with the mean over `size` channels. Under autocast, in fp32."""
+    if any(isinstance(each, Tensor) for each in (alpha, beta, k)):
+        raise UnsupportedError("alpha, beta or k is a tensor, which may be learned")
     size, alpha, beta, k = as_integer("size", size), as_real("alpha", alpha), as_real("beta", beta), as_real("k", k)
     if input.dim() < 3:
         raise InvalidArgumentError(f"the input needs at least 3 dimensions, and has shape {tuple(input.shape)}")
