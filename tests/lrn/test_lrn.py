@@ -66,7 +66,10 @@ def test_enable_takes_it(device):
         assert [row.solver for row in tridnn.report().served] == ["windows"]
         with pytest.raises(ValueError, match="Expected 3D or higher"):
             layer(x[0])
+        imported = functional.local_response_norm
     assert functional.local_response_norm is PYTORCH
+    assert torch.equal(imported(x, 3, alpha=1), expected)
+    assert [row.calls for row in tridnn.report().served] == [1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -26,13 +26,18 @@ def remove() -> None:
         setattr(functional, original.__name__, original)
 
 
+def _is_restored(original: Callable[..., Any]) -> bool:
+    return getattr(functional, original.__name__) is original
+
+
 def _routed(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     """Tracers and transforms see PyTorch's function, and the operators that it is made of."""
 
     @functools.wraps(original)
     def routed(input: Tensor, *args: object, **kwargs: object) -> Any:
         is_plain = type(input) is Tensor and are_plain([input])
-        if not (is_plain and is_ours(input)) or this_thread.wants_pytorch:
+        # An import by name keeps this function past `disable`.
+        if not (is_plain and is_ours(input)) or this_thread.wants_pytorch or _is_restored(original):
             return original(input, *args, **kwargs)
         ours, pytorch = (functools.partial(each, input, *args, **kwargs) for each in (replacement, original))
         try:
