@@ -56,6 +56,10 @@ def test_concatenated_targets_on_the_host_and_zero_infinity(device):
     assert assert_matches_pytorch(log_probs(device), targets, STEPS, LABELS, zero_infinity=True).isfinite()
 
 
+def test_labels_in_a_tensor_of_floats(device):
+    assert_matches_pytorch(log_probs(device, 3, 1, 3), torch.tensor([[2.0, 1.0]]), [3], [2])
+
+
 def test_a_target_of_more_labels_than_a_warp_has_threads(device):
     targets = torch.arange(34) % 3 + 1
     assert assert_matches_pytorch(log_probs(device, 38, 4), targets, [38], [34], reduction="none").shape == ()
@@ -77,7 +81,7 @@ def test_a_nan_or_a_label_that_is_no_class_stays_in_its_sample(device):
         ({"target_lengths": [1, 1, -1, 1]}, "target_lengths must be from 0 to 3"),
         ({"target_lengths": [1]}, "each of 4 samples"),
         ({"targets": TARGETS.flatten()}, "add up to 6"),
-        ({"targets": TARGETS.float()}, "must hold integers"),
+        ({"target_lengths": torch.ones(4)}, "must hold integers"),
         ({"blank": 5}, "one of the 5 classes"),
         ({"reduction": "max"}, "reduction must be"),
     ],

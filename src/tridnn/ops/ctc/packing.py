@@ -20,8 +20,7 @@ Lengths = Tensor | Sequence[int]
 
 def packed(x: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> tuple[Tensor, Tensor]:
     """The operands `targets` and `lengths` of a CtcProblem, on the device of `x`."""
-    named = {"targets": targets, "input_lengths": input_lengths, "target_lengths": target_lengths}
-    for name, given in named.items():
+    for name, given in {"input_lengths": input_lengths, "target_lengths": target_lengths}.items():
         if isinstance(given, Tensor) and (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool):
             raise InvalidArgumentError(f"{name} must hold integers, not {given.dtype}")
     if targets.dim() != 1 and (targets.dim() != 2 or targets.shape[0] != x.shape[1]):
