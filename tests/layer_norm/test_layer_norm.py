@@ -173,6 +173,13 @@ def test_bad_input_is_named(call, cause):
         call(torch.ones(2, 3))
 
 
+def test_an_epsilon_below_the_range_of_fp32_is_not_lost(device):
+    x = torch.zeros(1, 3, dtype=torch.float64, device=device)
+    assert torch.equal(tridnn.rms_norm(x, (3,), eps=1e-60), x)
+    with tridnn.enable():
+        assert torch.equal(functional.layer_norm(x, (3,), eps=1e-60), x)
+
+
 def test_an_empty_batch(device):
     assert tridnn.layer_norm(torch.ones(0, 3, device=device), 3).shape == (0, 3)
 
