@@ -30,12 +30,13 @@ def padded_shape(shape: Sequence[int], mode: str, padding: Sequence[int]) -> tup
         raise InvalidArgumentError(f"the padding must be 2, 4 or 6 integers, not {tuple(padding)}")
     if len(shape) - (rank := len(padding) // 2) not in (1, 2):
         raise InvalidArgumentError(f"{rank}-D padding takes {rank + 1} or {rank + 2} dimensions, not {len(shape)}")
-    axes = list(zip(shape[-rank:], margins(padding), strict=True))
+    sizes = tuple(shape[-rank:])
+    axes = list(zip(sizes, margins(padding), strict=True))
     if mode == "reflect" and any(amount >= size for size, amounts in axes for amount in amounts):
-        raise InvalidArgumentError(f"a reflection by {tuple(padding)} must be shorter than the image {shape[-rank:]}")
+        raise InvalidArgumentError(f"a reflection by {tuple(padding)} must be shorter than the image {sizes}")
     image = [before + size + after for size, (before, after) in axes]
     if any(size < 1 for size in image):
-        raise InvalidArgumentError(f"a padding of {tuple(padding)} leaves nothing of the image {shape[-rank:]}")
+        raise InvalidArgumentError(f"a padding of {tuple(padding)} leaves nothing of the image {sizes}")
     return (*shape[:-rank], *image)
 
 
