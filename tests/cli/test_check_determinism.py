@@ -36,26 +36,36 @@ class Drift(nn.Module):
 
 
 @pytest.fixture
-def train(monkeypatch, tmp_path, device):
-    def run(fault=None):
+def record(monkeypatch, tmp_path):
+    def run(script):
         (path := tmp_path / "fingerprints").write_text("")
         monkeypatch.setenv(fingerprints.VARIABLE, str(path))
-        torch.manual_seed(fault == "seed")
-        model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), Drift(None), nn.Linear(4, 1)).to(device)
-        descent, hooks = torch.optim.SGD(model.parameters(), 0.1), torch.nn.modules.module
+        hooks = torch.nn.modules.module
         fingerprints.record_if_asked()
         try:
-            for step in range(2 + (fault == "longer")):
-                model[2].fault = fault if step else None
-                model(torch.randn(5, 3, device=device) + (fault == "data")).sum().backward()
-                descent.step()
+            script()
         finally:
             for table in (hooks._global_forward_pre_hooks, hooks._global_forward_hooks):
                 table.popitem()
+            hooks._global_forward_hooks_with_kwargs.popitem()
             optimizer._global_optimizer_post_hooks.popitem()
         return fingerprints.read(path)
 
     return run
+
+
+@pytest.fixture
+def train(record, device):
+    def script(fault):
+        torch.manual_seed(fault == "seed")
+        model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), Drift(None), nn.Linear(4, 1)).to(device)
+        descent = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(2 + (fault == "longer")):
+            model[2].fault = fault if step else None
+            model(torch.randn(5, 3, device=device) + (fault == "data")).sum().backward()
+            descent.step()
+
+    return lambda fault=None: record(lambda: script(fault))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +81,20 @@ def train(monkeypatch, tmp_path, device):
 def test_the_first_difference_is_named(train, fault, place):
     assert first_difference(train(), train()) is None
     assert place in first_difference(train(), train(fault))
+
+
+def test_an_input_by_keyword_is_an_input(record):
+    runs = [record(lambda: nn.Tanh()(input=torch.randn(2))) for _ in range(2)]
+    assert "first differ in the keyword input of Tanh" in first_difference(*runs)
+
+
+def test_a_parameter_keeps_its_name_when_its_tensor_is_swapped(record):
+    def script():
+        (layer := nn.Linear(1, 1, bias=False))(torch.ones(1))
+        torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.ones(1, 1)))
+        torch.optim.SGD(layer.parameters()).step()
+
+    assert record(script)[-1][2:4] == ("updated value", "Linear.weight")
 
 
 def test_the_command(tmp_path, monkeypatch):

@@ -15,10 +15,12 @@ from tridnn.cli.fingerprints import Fingerprint, Kind
 from tridnn.cli.terminal import counted, notice, say
 from tridnn.core.options import current_options
 
+_EARLIER = "The cause lies before this layer: in the data, a seed, or a function that is no module."
 _CAUSES: dict[Kind, str] = {
     "initial value": "Seed the script, with torch.manual_seed, before it builds the model.",
-    "input": "The cause lies before this layer: in the data, a seed, or a function that is no module.",
-    "output": "Its input was the same, so the cause is in its forward pass, or in the random numbers that it draws.",
+    "input": _EARLIER,
+    "keyword input": _EARLIER,
+    "output": "Its input was the same, so the cause is in its forward pass, its buffers or its random numbers.",
     "output gradient": "The cause is in the backward pass of what follows this layer.",
     "input gradient": "The cause is in its backward pass, or in that of another reader of its input.",
     "gradient": "The cause is in the backward pass of the layer that uses it.",

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import unserializable_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tridnn.core import compat
 from tridnn.runtime.devices import is_capturing
@@ -23,7 +22,16 @@ VARIABLE = "_TRIDNN_FINGERPRINTS"  # the file that all processes of a run append
 _CHUNK = 2**22  # elements
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
-Kind = Literal["initial value", "input", "output", "output gradient", "input gradient", "gradient", "updated value"]
+Kind = Literal[
+    "initial value",
+    "input",
+    "keyword input",
+    "output",
+    "output gradient",
+    "input gradient",
+    "gradient",
+    "updated value",
+]
 
 
 class Fingerprint(NamedTuple):
@@ -38,7 +46,7 @@ def record_if_asked() -> None:
     if path := os.environ.get(VARIABLE):
         recorder = _Recorder(Path(path))
         nn.modules.module.register_module_forward_pre_hook(recorder.before_module)
-        nn.modules.module.register_module_forward_hook(recorder.after_module)
+        nn.modules.module.register_module_forward_hook(recorder.after_module, with_kwargs=True)
         register_optimizer_step_post_hook(recorder.after_step)
 
 
@@ -51,42 +59,53 @@ class _Recorder:
 
     def __init__(self, path: Path) -> None:
         self._path, self._step = path, 1
-        self._layers: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._parameters = WeakTensorKeyDictionary()
+        # By module, since PyTorch refuses to swap a parameter that has a weak reference.
+        self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     def before_module(self, module: nn.Module, inputs: object) -> None:
         if torch.compiler.is_compiling():
             return
-        if module not in self._layers:
+        if module not in self._paths:
             self._meet(module)
-        self._write("input", self._layers[module], inputs)
+        self._write("input", self._name(module), inputs)
         if next(module.children(), None) is None:
-            self._watch_gradients("input gradient", self._layers[module], inputs)
+            self._watch_gradients("input gradient", self._name(module), inputs)
 
-    def after_module(self, module: nn.Module, inputs: object, outputs: object) -> None:
-        if not torch.compiler.is_compiling() and module in self._layers:
-            self._write("output", self._layers[module], outputs)
-            self._watch_gradients("output gradient", self._layers[module], outputs)
+    def after_module(self, module: nn.Module, inputs: object, keywords: object, outputs: object) -> None:
+        if not torch.compiler.is_compiling() and module in self._paths:
+            self._write("keyword input", self._name(module), keywords)  # no global hook sees it before the call
+            self._write("output", self._name(module), outputs)
+            self._watch_gradients("output gradient", self._name(module), outputs)
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
+        paths = self._parameters()
         for number, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
-            self._write("updated value", self._parameters.get(parameter, f"parameter {number}"), parameter)
+            self._write("updated value", paths.get(parameter, f"parameter {number}"), parameter)
         self._step += 1
 
     def _meet(self, model: nn.Module) -> None:
         """Names a model's layers and parameters by their paths in it."""
-        root = type(model).__name__
+        root, known = type(model).__name__, self._parameters() if list(model.parameters()) else {}
         for path, module in model.named_modules(prefix=root):
-            self._layers.setdefault(module, path if module is model else f"{path} ({type(module).__name__})")
+            self._paths.setdefault(module, path)
         for path, parameter in model.named_parameters(prefix=root):
-            if parameter in self._parameters or nn.parameter.is_lazy(parameter):
+            if parameter in known or nn.parameter.is_lazy(parameter):
                 continue
-            self._parameters[parameter] = path
             self._write("initial value", path, parameter)
             if parameter.requires_grad:
                 parameter.register_hook(unserializable_hook(functools.partial(self._write, "gradient", path)))
+
+    def _name(self, module: nn.Module) -> str:
+        path = self._paths[module]
+        return f"{path} ({type(module).__name__})" if "." in path else path
+
+    def _parameters(self) -> dict[Tensor, str]:
+        """The path of each parameter of the known modules. A shared one has its first."""
+        modules = [module for ref in self._paths.keyrefs() if (module := ref()) is not None]  # threads may add some
+        named = [pair for module in modules for pair in module.named_parameters(self._paths[module], recurse=False)]
+        return {parameter: path for path, parameter in reversed(named)}
 
     def _watch_gradients(self, kind: Kind, owner: str, tensors: object) -> None:
         """A tensor has one hook. Its gradient is put down to the last layer that read it, or else to its maker."""
