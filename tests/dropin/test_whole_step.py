@@ -77,6 +77,16 @@ def test_the_users_own_setting_holds(is_set_before):
     torch.set_deterministic_debug_mode("default")
 
 
+def test_a_script_that_turns_the_switch_off_does_not_end_the_promise():
+    tridnn.enable(deterministic=True)
+    torch.set_deterministic_debug_mode("default")
+    with tridnn.options(deterministic=True):
+        assert settings() == (True, False, False)
+    torch.set_deterministic_debug_mode("default")
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        PutInBackward.apply(torch.ones(2, requires_grad=True)).sum().backward()
+
+
 def test_it_stays_on_until_the_last_thread_is_done_and_changes_no_other_threads_options():
     entered, done = threading.Event(), threading.Event()
 

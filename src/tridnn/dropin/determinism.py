@@ -2,7 +2,7 @@
 
 PyTorch's nodes do not ask us for their options. So a backward pass looks through its graph first, if blocks that have
 ended could matter: the switch is on for a pass that has any node of a deterministic block, and off for each node of a
-block that says `deterministic=False`.
+block that says `deterministic=False`. If a script turns it off, the next block or backward pass turns it on again.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
@@ -43,7 +44,10 @@ def _update() -> None:
     threads = {scopes.main_thread_id(): (), **now.threads} if _is_installed else {}
     needs = {thread: is_promise(now.process + own) for thread, own in threads.items()} | _in_backward
     is_needed = _is_installed and any(needs.values())
-    torch_switch.borrow() if is_needed else torch_switch.give_back()
+    if not (is_needed and torch.are_deterministic_algorithms_enabled()):  # a script may have turned it off
+        torch_switch.give_back()
+    if is_needed:
+        torch_switch.borrow()
     if _wraps_backward != (wraps := _is_installed and (is_needed or bool(_seen))):
         compat.wrap_backward(_backward if wraps else None)
         _wraps_backward = wraps
@@ -68,6 +72,9 @@ def _backward(
 def _switched_for(outputs: Sequence[Tensor | GradientEdge]) -> ExitStack:
     """Sets the switch for a backward pass, and returns what undoes that."""
     undo, is_promised = ExitStack(), is_promise(scopes.changes_in_force())
+    if is_promised and not torch.are_deterministic_algorithms_enabled():
+        with scopes.lock:
+            _update()
     if _seen <= {is_promised} or compat.current_node() is not None:  # a pass inside a node follows that node
         return undo
     process, thread = scopes.state.process, threading.get_ident()
