@@ -66,7 +66,10 @@ def test_enable_takes_it(device):
         assert [row.solver for row in tridnn.report().served] == ["windows"]
         with pytest.raises(ValueError, match="Expected 3D or higher"):
             layer(x[0])
+        imported = functional.local_response_norm
     assert functional.local_response_norm is PYTORCH
+    assert torch.equal(imported(x, 3, alpha=1), expected)
+    assert [row.calls for row in tridnn.report().served] == [1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -111,6 +114,16 @@ def test_bad_input_is_named_and_odd_constants_fall_back():
             tridnn.local_response_norm(*arguments)
     assert torch.equal(tridnn.local_response_norm(x, 2, beta=1, k=-2), PYTORCH(x, 2, beta=1, k=-2))
     assert "negative" in tridnn.report().fallbacks[0].reason
+
+
+def test_a_learned_constant_gets_its_gradient(device):
+    x, alpha = torch.randn(1, 3, 2, device=device), torch.ones((), device=device, requires_grad=True)
+    expected = torch.autograd.grad(PYTORCH(x, 2, alpha).sum(), alpha)
+    with tridnn.enable():
+        torch.testing.assert_close(
+            torch.autograd.grad(functional.local_response_norm(x, 2, alpha).sum(), alpha), expected
+        )
+    assert "is a tensor" in tridnn.report().fallbacks[0].reason
 
 
 def test_driver_lines():

@@ -30,7 +30,7 @@ def nll_loss(
     A target that is neither a class nor `ignore_index` makes its loss and its gradient a NaN.
     """
     if size_average is not None or reduce is not None:  # PyTorch's older spelling
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+        reduction = "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
         raise InvalidArgumentError("weight requires a gradient, which nll_loss does not have")
     if input.dim() == 1:
@@ -59,4 +59,8 @@ def _aten_backward(
     if not is_ours(x):
         return NotImplemented
     leave_to_pytorch_unless_promised()
-    return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), Nll(REDUCTIONS[reduction], ignore_index))[0]
+    nll = Nll(REDUCTIONS[reduction], ignore_index)
+    if (x.dtype, nll.reduction) != (torch.float16, "mean"):
+        return BACKWARD.run(BackwardInputs(dy, x, target, weight, total), nll)[0]
+    wide = Inputs(x.float(), target, None if weight is None else weight.float())  # `total` may have overflowed
+    return BACKWARD.run(BackwardInputs(dy.float(), *wide, FORWARD.run(wide, nll)[1]), nll)[0].half()
