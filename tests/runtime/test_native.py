@@ -132,6 +132,13 @@ def test_momentum_and_epsilon_are_patched_and_miss_nothing(device, entered):
     assert_close((found, ours), (expected, theirs), rtol=1e-12, atol=1e-12)
 
 
+def test_an_epsilon_that_fp32_would_lose_is_a_fallback_in_a_warm_call_too(device, entered):
+    x = torch.zeros(6, 3, device=device, dtype=torch.float64)
+    found = [functional.batch_norm(x, None, None, training=True, eps=eps) for eps in (1e-5, 1e-60)]
+    assert_close(found, [x, x])
+    assert calls() == 1 and "eps" in tridnn.report().fallbacks[0].reason
+
+
 def test_all_that_a_plan_depends_on_is_in_the_key(device, entered):
     x, w = torch.randn(2, 4, 6, device=device), torch.randn(4, 4, 1, device=device)
     shifted = torch.empty(49, device=device)[1:].view_as(x).copy_(x)

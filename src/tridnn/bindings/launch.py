@@ -25,6 +25,7 @@ from tridnn.runtime import stats
 from tridnn.runtime.devices import common_device, device_refusal
 from tridnn.runtime.program import Interface, Place, Program
 
+_LEAST_SCALAR = 1e-30  # a scalar travels as two fp32 terms, and the second would underflow
 _EXACT = Env(Options(), promises_bits=False, conv_tf32=False, rnn_tf32=False)
 
 
@@ -55,6 +56,8 @@ def run(op: Op[T, A], tensors: T, attrs: A) -> Tensors:
 
 def _launch(op: Op[T, A], tensors: T, attrs: A) -> Tensors:
     flat, env, fixed = op.flatten(tensors), current_env(), _count_fixed(op.attrs)
+    if tensors[0].dtype is torch.float64 and any(0 < abs(each) < _LEAST_SCALAR for each in attrs[fixed:]):
+        raise UnsupportedError(f"in fp64 the kernels take no scalar, such as eps, under {_LEAST_SCALAR}")
     parts: list[object] = [op, attrs[:fixed], env]
     for tensor in flat:  # a plain loop and a flat key: this is most of a warm call's time in Python
         if tensor is None:

@@ -1,6 +1,6 @@
 """PyTorch's switch for deterministic algorithms, which is one for the process, and which tridnn borrows.
 
-If the user has turned it on, it is left as it is, with their `warn_only`. What they set while it is borrowed holds too.
+If the user has turned it on, it is left as it is, with their `warn_only`. A `warn_only` that they set later holds.
 CUBLAS_WORKSPACE_CONFIG needs no value: PyTorch gives cuBLAS a workspace for each stream.
 """
 

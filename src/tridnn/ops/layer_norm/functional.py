@@ -13,13 +13,12 @@ from tridnn.bindings.dispatcher import is_ours
 from tridnn.bindings.entries import overrides, public, widens_under_autocast
 from tridnn.bindings.op import spread
 from tridnn.core import compat
-from tridnn.core.errors import InvalidArgumentError, UnsupportedError
+from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_real
 from tridnn.core.tensors import accumulator_dtype
 from tridnn.ops.layer_norm.op import BACKWARD, FORWARD, BackwardInputs, Inputs, LayerNorm
 
 _AUTOCAST_WIDENS_RMS = compat.has_autocast_rule("aten::rms_norm")  # not in PyTorch 2.11
-_FP32_TINY = torch.finfo(torch.float32).tiny
 
 
 @public(functional.layer_norm)
@@ -55,8 +54,6 @@ def _checked(t: Inputs, rms: bool, shape: Sequence[int], eps: float | None, fp32
     eps = torch.finfo(accumulator_dtype(t.x.dtype)).eps if rms and eps is None else as_real("eps", eps)  # type: ignore[arg-type]
     if not -math.inf < eps < math.inf:
         raise InvalidArgumentError(f"eps must be finite, not {eps}")
-    if 0 < abs(eps) < _FP32_TINY and t.x.dtype == torch.float64:
-        raise UnsupportedError(f"eps is {eps}, and the kernels take it with the range of fp32")
     return LayerNorm(rms, len(shape), fp32_output, eps=eps)
 
 

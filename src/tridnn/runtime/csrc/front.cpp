@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -123,6 +124,8 @@ bool describe(const c10::IValue& value, Key& key, Tensors& tensors) {
   return true;
 }
 
+bool fits_fp32(double scalar) { return scalar == 0 || std::abs(scalar) >= 1e-30; }  // as bindings/launch.py asks
+
 class Front final : public c10::OperatorKernel {
  public:
   Front(int64_t site, uint64_t scalar_mask, c10::SafeKernelFunction python, c10::SafeKernelFunction pytorch)
@@ -139,7 +142,8 @@ class Front final : public c10::OperatorKernel {
     Tensors tensors;
     bool is_known = !bypassed;
     for (size_t place = 0; is_known && place < arguments.size(); ++place) {
-      is_known = scalar_mask_ >> place & 1 || describe(arguments[place], key, tensors);
+      const c10::IValue& argument = arguments[place];
+      is_known = scalar_mask_ >> place & 1 ? fits_fp32(argument.toDouble()) : describe(argument, key, tensors);
     }
     Miss miss{site_, 0, key, switches};
     std::shared_ptr<Replay> replay;
