@@ -275,7 +275,7 @@ def test_it_can_be_captured_and_replayed():
         (lambda g: g.conv_backward_data(3, 1), "give them"),
         (lambda g: g.conv_backward_weights(0, 3, (16, 8, 2, 2)), "must have shape"),
         (lambda g: g.tensor(IMAGE, uid=0), "uid is repeated"),
-        (lambda g: g.tensor(IMAGE, torch.int8), "no type torch.int8"),
+        (lambda g: g.tensor(IMAGE, torch.uint8), "no type torch.uint8"),
         (lambda g: g.tensor((2, 0)), "must be positive"),
         (lambda g: g.scalar(float("nan")), "finite value"),
         (lambda g: g.scalar(1e5, torch.float16), "range of torch.float16"),

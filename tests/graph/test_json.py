@@ -120,7 +120,7 @@ def test_a_node_that_asks_for_double_arithmetic_gets_it():
         ({"nodes.1.type": "SdpaAttributes"}, "node 'add_bias': tridnn has no node of type 'SdpaAttributes'"),
         ({"nodes.1.type": "CustomOpAttributes"}, "node 'add_bias': tridnn has no node of type 'CustomOpAttributes'"),
         ({"tensors.1.data_type": "int32"}, "node 'conv': it takes floating-point tensors, and tensor 'w'"),
-        ({"tensors.0.data_type": "int8"}, "'x' .* tridnn has no data type 'int8'"),
+        ({"tensors.0.data_type": "uint8"}, "'x' .* tridnn has no data type 'uint8'"),
         ({"nodes.0.compute_data_type": "int32"}, "node 'conv': it computes in floating point"),
         ({"nodes.0.parameters.stride": [1]}, "node 'conv': stride .* one entry for each"),
         ({"nodes.0.parameters.dilation": [2**70, 1]}, "node 'conv': dilation .* at most"),

@@ -18,6 +18,7 @@ def test_the_examples_run_and_say_the_truth(capsys):
         expected = torch.conv2d(names["x"], names["w"], names["bias"], padding=1).clamp(0, 6) / 2
     printed = capsys.readouterr().out
     assert all(f"{step} (fused)" in printed for step in ("conv + bias + clip", "conv + norm + relu", "drelu + dnorm"))
+    assert "conv + x_scale + w_scale + skip + add + relu + y_scale (fused)" in printed
     torch.testing.assert_close(names["y"], expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(names["larger"], torch.maximum(names["x"], names["y"]))
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 DTYPES = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 EXACT_DTYPES = {"int32": torch.int32, "int64": torch.int64, "boolean": torch.bool}
+FP8_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 BINARY = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 BINARY |= {"min_op": torch.minimum, "max_op": torch.maximum}
 UNARY = {"abs": torch.abs, "neg": torch.neg, "exp": torch.exp, "identity": torch.clone}
@@ -81,11 +82,18 @@ def evaluate(text, given):
             found = definition(node, tensors[uid]["dims"], operands)
             for role, each in outputs.items():
                 result = found[role] if isinstance(found, dict) else found
-                dtype = EXACT_DTYPES.get(tensors[each]["data_type"], torch.float64)
-                values[each] = result.detach().reshape(tensors[each]["dims"]).to(dtype).double()
+                values[each] = _stored(result.detach().reshape(tensors[each]["dims"]), tensors[each]["data_type"])
         return values[uid]
 
     return {uid: value(uid) for uid in writers}
+
+
+def _stored(values, data_type):
+    if data_type == "int8":
+        return values.double().round().clamp(-128, 127)
+    if dtype := FP8_DTYPES.get(data_type):
+        return values.double().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).double()
+    return values.to(EXACT_DTYPES.get(data_type, torch.float64)).double()
 
 
 def _gradient(function, at, dy):

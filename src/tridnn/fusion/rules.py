@@ -2,7 +2,8 @@
 
 An epilogue is `activation(result * scale + bias + residual)`. A norm that measures its statistics may
 follow a convolution, whose epilogue then takes its sums; it brings an epilogue of its own. In a backward graph the same
-rules join a dgrad, the residual's gradient and a norm's gradient. A Dataflow says what a graph's nodes are.
+rules join a dgrad, the residual's gradient and a norm's gradient. A convolution of 8-bit operands also has a scale
+for its input, and ends with one for its output. A Dataflow says what a graph's nodes are.
 """
 
 from __future__ import annotations
@@ -24,16 +25,19 @@ class Role(Enum):
     RESIDUAL = auto()
     ACTIVATION = auto()
     IDENTITY = auto()
+    INPUT_SCALE = auto()
+    OUTPUT_SCALE = auto()
 
 
 _PER_CHANNEL = {Role.NORM, Role.FOLDED_NORM, Role.SCALE, Role.BIAS}  # only a convolution's epilogue has these
-# What each role cannot follow. Nothing follows an activation.
+# What each role cannot follow. Only an output scale follows an activation, and nothing follows that.
 _COMES_BEFORE = {
     Role.NORM: {Role.FOLDED_NORM, Role.SCALE},
     Role.FOLDED_NORM: {Role.RESIDUAL},
     Role.SCALE: {*_PER_CHANNEL, Role.RESIDUAL},
     Role.BIAS: {Role.FOLDED_NORM, Role.BIAS},
     Role.RESIDUAL: {Role.RESIDUAL},
+    Role.INPUT_SCALE: {Role.INPUT_SCALE, Role.FOLDED_NORM, Role.BIAS, Role.RESIDUAL},
 }
 
 
@@ -54,7 +58,8 @@ class Chain(Generic[N]):
         head, *taken = self.roles[self.last_head :]
         if head is None or (role in _PER_CHANNEL and head is not Role.CONVOLUTION):
             return False
-        return {Role.ACTIVATION, *_COMES_BEFORE.get(role, ())}.isdisjoint(taken)
+        later = () if role is Role.OUTPUT_SCALE else (Role.ACTIVATION, *_COMES_BEFORE.get(role, ()))
+        return {Role.OUTPUT_SCALE, *later}.isdisjoint(taken)
 
 
 class Dataflow(Protocol[N]):

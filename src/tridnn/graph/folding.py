@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
 from tridnn.core.tensors import TensorSpec
 from tridnn.fusion.batch_norm import BatchNorm, fold, inverse_std
+from tridnn.graph.fusing.scales import per_tensor
 from tridnn.graph.steps import StepList, Value
 from tridnn.ir.nodes.batch_norm import InferenceNode, vector
 from tridnn.ir.tensors import Tensors
@@ -24,9 +23,8 @@ class Folding:
     def invstd(self) -> Value:
         if "inv_variance" in self._node.inputs:
             return self._vector("inv_variance")
-        eps = self._tensors[self._node.inputs["epsilon"]]
-        addend = Value(eps.uid, replace(eps.spec, shape=(1,), strides=(1,)))
-        return inverse_std(self._apply, self._vector("variance"), addend)
+        eps = per_tensor(self._tensors[self._node.inputs["epsilon"]])
+        return inverse_std(self._apply, self._vector("variance"), eps)
 
     def fold(self, scale: Value | None = None, bias: Value | None = None) -> dict[str, Value]:
         """The scale and the bias that give `norm(convolution * scale + bias)` in one epilogue."""

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tridnn.core.epilogue import IDENTITY, Activation, Epilogue
+from tridnn.core.errors import InvalidArgumentError
 from tridnn.fusion.rules import Chain, Role, match
 from tridnn.graph.folding import Folding
 from tridnn.graph.fusing.epilogues import GraphDataflow, channel_axis, other_operand
 from tridnn.graph.fusing.expressions import expressions
 from tridnn.graph.fusing.norm_gradients import with_activation_gradients
+from tridnn.graph.fusing.scales import per_tensor, residual_scalings, values_and_scale
 from tridnn.graph.fusing.uses import Uses
-from tridnn.graph.steps import Step, StepList, Value
+from tridnn.graph.steps import Constant, Step, StepList, Value
 from tridnn.ir.nodes.batch_norm import BackwardNode, BatchNormNode, InferenceNode
 from tridnn.ir.nodes.node import SCALARS, Node
 from tridnn.ir.nodes.pointwise import PointwiseNode, as_one_problem
 from tridnn.ir.nodes.products import ConvolutionNode, MatmulNode
-from tridnn.ir.tensors import Tensors
+from tridnn.ir.tensors import GraphTensor, Tensors
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv_norm.problem import ConvNormProblem
 from tridnn.ops.matmul.problem import MatmulProblem
 from tridnn.ops.norm.problem import Normalization, NormProblem
+from tridnn.ops.pointwise.problem import PointwiseProblem, expanded
 
 Values = dict[str, Value]  # a problem's operands, by name
-_OPERANDS = {Role.SCALE: "scale", Role.BIAS: "bias", Role.RESIDUAL: "residual"}
 
 
 def lower(order: Sequence[Node], tensors: Tensors) -> list[Step]:
     """Takes the nodes in topological order, and returns the steps in running order."""
     order = with_activation_gradients(order, tensors)
-    uses, lowering = Uses(order, tensors), _Lowering(tensors)
+    uses = Uses(order, tensors)
     chains = match(order, GraphDataflow(uses))
+    scalings = residual_scalings(chains, uses)
+    chains, lowering = (
+        [chain for chain in chains if chain.nodes[0] not in scalings.values()],
+        _Lowering(tensors, scalings),
+    )
     joined = expressions([head for chain in chains if isinstance(head := chain.nodes[0], PointwiseNode)], uses)
     for chain in chains:
         if not isinstance(head := chain.nodes[0], PointwiseNode):
@@ -42,12 +49,13 @@ def lower(order: Sequence[Node], tensors: Tensors) -> list[Step]:
 
 
 class _Lowering(StepList):
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, residual_scalings: Mapping[Node, Node]) -> None:
         super().__init__()
-        self._tensors = tensors
+        self._tensors, self._residual_scalings = tensors, residual_scalings
 
     def add_expression(self, nodes: Sequence[PointwiseNode]) -> None:
         problem, uids = as_one_problem(nodes, self._tensors)
+        _check_8_bits(nodes, [self._tensors[uid] for uid in uids], self._tensors[nodes[-1].result])
         values = map(self._value, (*uids, nodes[-1].result))
         self.add(nodes, problem, dict(zip((*problem.inputs, *problem.outputs), values, strict=True)))
 
@@ -55,6 +63,7 @@ class _Lowering(StepList):
         head, start = chain.nodes[0], chain.last_head
         owner = chain.nodes[start]  # of the last epilogue, and of the scalars
         nodes = [*chain.nodes[:start], *getattr(owner, "absorbed", ()), *chain.nodes[start:]]
+        nodes = [each for node in nodes for each in (self._residual_scalings.get(node), node) if each]
         scalars = {name: uid for name, uid in owner.operands.items() if name in SCALARS}
         if isinstance(head, BatchNormNode):
             self.add(nodes, *self._norm(chain), {} if isinstance(head, InferenceNode) else scalars)
@@ -102,24 +111,64 @@ class _Lowering(StepList):
         return problem, values | {problem.conv_names[name]: conv_values[name] for name in conv.inputs}
 
     def _epilogue(self, chain: Chain[Node]) -> tuple[Values, Activation]:
-        """The scale, the bias, the residual and the activation that follow the head."""
+        """The scales, the bias, the residual and the activation that follow the head."""
         head, operands, activation = chain.nodes[0], Values(), IDENTITY
         for source, node, role in zip(chain.nodes, chain.nodes[1:], chain.roles[1:], strict=False):
             if isinstance(node, InferenceNode):
-                operands = Folding(node, self._tensors, head.arithmetic_dtype(self._tensors), self).fold(**operands)
-            elif role in _OPERANDS:
-                uid, spec = other_operand(node, source, self._tensors)
-                spec = spec if role is Role.RESIDUAL else spec.permute(channel_axis(head))
-                operands[_OPERANDS[role]] = Value(uid, spec)
+                folding = Folding(node, self._tensors, head.arithmetic_dtype(self._tensors), self)
+                operands |= folding.fold(operands.get("scale"), operands.get("bias"))
             elif isinstance(node, PointwiseNode) and isinstance(node.function, Activation):
                 activation = node.function
+            elif isinstance(node, PointwiseNode):
+                operands |= self._operands(head, node, role, other_operand(node, source, self._tensors))
+        if "input_scale" in operands and "scale" not in operands:  # a problem has the former only beside the latter
+            key, spec = operands.pop("input_scale")
+            operands["scale"] = Value(key, expanded(spec, self._tensors[head.result].dims[1:2]))
         return operands, activation
+
+    def _operands(self, head: Node, node: PointwiseNode, role: Role | None, other: GraphTensor) -> Values:
+        """What a binary node brings to an epilogue."""
+        dims = self._tensors[node.result].dims
+        if role is Role.INPUT_SCALE:
+            return {"input_scale": per_tensor(other)}
+        if role is Role.OUTPUT_SCALE:
+            return {"output_scale": per_tensor(other) if node.operation == "div" else self._reciprocal(node, other)}
+        if mul := self._residual_scalings.get(node):
+            values, scale = values_and_scale(mul, self._tensors)
+            return {"residual": Value(values.uid, expanded(values.spec, dims)), "residual_scale": per_tensor(scale)}
+        if role is Role.RESIDUAL:
+            return {"residual": Value(other.uid, expanded(other.spec, dims))}
+        vector = Value(other.uid, expanded(other.spec, dims).permute(channel_axis(head)))
+        return {"scale" if role is Role.SCALE else "bias": vector}
+
+    def _reciprocal(self, node: Node, scale: GraphTensor) -> Value:
+        """An epilogue divides by its output scale."""
+        if scale.value and not scale.runtime:
+            return Constant(1 / scale.value).value
+        x = per_tensor(scale)
+        return self.add([node], PointwiseProblem("forward", "reciprocal", (x.spec,), x.spec.densified()), {"x": x})["y"]
 
     def _values(self, node: Node) -> Values:
         return {name: self._value(uid) for name, uid in node.operands.items()}
 
     def _value(self, uid: int) -> Value:
         return Value(uid, self._tensors[uid].spec)
+
+
+def _check_8_bits(nodes: Sequence[Node], operands: Sequence[GraphTensor], result: GraphTensor) -> None:
+    """Outside an epilogue no kernel reads 8 bits, and the one that writes them sees a vector."""
+    for tensor in operands:
+        if tensor.is_8_bit:
+            reader = next(node for node in nodes if tensor.uid in node.inputs.values())
+            raise InvalidArgumentError(
+                f"{reader}: it reads {tensor}, which is {tensor.dtype}. Only a forward convolution reads 8 bits: as x "
+                "and w, whose scales come after it, or as the residual of its epilogue, times one float32 scale"
+            )
+    if result.is_8_bit and not (result.spec.span == result.spec.numel and result.spec.aligned):
+        raise InvalidArgumentError(
+            f"{nodes[-1]}: outside the epilogue of an 8-bit convolution, its 8-bit result, {result}, "
+            "must have no gaps and be aligned to 16 bytes"
+        )
 
 
 def _part(chain: Chain[Node], places: slice) -> Chain[Node]:

@@ -14,6 +14,7 @@ from tridnn.core.options import current_options
 from tridnn.core.target import Target
 from tridnn.graph.explanation import choose_step
 from tridnn.graph.scalars import constant, launch_value, runtime_value
+from tridnn.graph.steps import Constant
 from tridnn.graph.workspace import PlacedStep
 from tridnn.ir.tensors import Tensors
 from tridnn.planner.debug import program_type
@@ -41,7 +42,10 @@ class GraphPlan:
             if uid in used and tensor.is_buffer
         }
         scalars = [tensor for uid, tensor in tensors.items() if uid in used and tensor.is_scalar]
-        self._constants = {scalar.uid: constant(scalar, device) for scalar in scalars if not scalar.runtime}
+        self._constants: dict[Hashable, Tensor] = {
+            **{s.uid: constant(s.value, s.dtype, device) for s in scalars if s.value is not None and not s.runtime},
+            **{key: constant(key.number, torch.float32, device) for key in used if isinstance(key, Constant)},
+        }
         offsets = {key: offset for placed in steps for key, offset in placed.offsets.items()}
         self._runtime_scalars = [(scalar, offsets[scalar.uid]) for scalar in scalars if scalar.runtime]
         self._launch_scalars = {uid: tensors[uid] for placed in steps for uid in placed.step.scalars.values()}
@@ -66,7 +70,7 @@ class GraphPlan:
             memory[offset : offset + scalar.dtype.itemsize].view(scalar.dtype).fill_(value)
         # As after any write in place, autograd must not trust a copy of an output that it saved.
         increment_version([buffers[uid] for uid, operand in self._operands.items() if operand.written])
-        outside: dict[Hashable, Tensor] = dict((self._constants | buffers).items())
+        outside = self._constants | buffers
         for placed, program in self._steps:
             scratch = memory[placed.scratch_offset :] if memory is not None and program.workspace_bytes else None
             scalars = tuple(numbers[uid] for uid in placed.step.scalars.values())

@@ -35,10 +35,9 @@ def _fits_fp32(tensor: GraphTensor) -> bool:
     return tensor.is_scalar and tensor.dtype == torch.float64 and is_in_range
 
 
-def constant(scalar: GraphTensor, device: torch.device) -> Tensor:
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns a constant scalar on the device. It is never freed, since a CUDA graph may outlive the plan."""
-    assert scalar.value is not None
-    return _interned(float(scalar.value).hex(), scalar.dtype, device)  # as text, 0.0 and -0.0 differ
+    return _interned(float(value).hex(), dtype, device)  # as text, 0.0 and -0.0 differ
 
 
 @functools.cache

@@ -7,19 +7,33 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from tridnn.core.epilogue import IDENTITY
 from tridnn.core.problem import Problem
-from tridnn.core.tensors import TensorSpec
+from tridnn.core.tensors import EIGHT_BIT_NAMES, TensorSpec
 from tridnn.ir.layouts import reshaped, serves_as
 from tridnn.ir.nodes.node import Node
 from tridnn.ops.pointwise.problem import PointwiseProblem
+from tridnn.ops.quantize.problem import QuantizeProblem
 
 
 class Value(NamedTuple):
     """An operand of a step."""
 
-    key: Hashable  # a tensor's uid, or a string that names a temporary in the workspace
+    key: Hashable  # a tensor's uid, a string that names a temporary in the workspace, or a Constant
     spec: TensorSpec
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An fp32 scalar that is not among the graph's tensors."""
+
+    number: float
+
+    @property
+    def value(self) -> Value:
+        return Value(self, TensorSpec.dense((1,), torch.float32))
 
 
 @dataclass(frozen=True)
@@ -75,5 +89,11 @@ class StepList:
         return {name: operands[name] for name in problem.outputs}
 
     def _copy(self, source: Value, destination: Value) -> None:
-        problem = PointwiseProblem("forward", IDENTITY, (source.spec,), destination.spec)
-        self.steps.append(Step((), problem, (source.key,), (destination.key,)))
+        if destination.spec.dtype in EIGHT_BIT_NAMES:  # the two lie alike, with no gaps
+            rounding = QuantizeProblem(
+                TensorSpec.dense((source.spec.numel,), source.spec.dtype), destination.spec.dtype
+            )
+            self.steps.append(Step((), rounding, (source.key, Constant(1.0)), (destination.key,)))
+        else:
+            problem = PointwiseProblem("forward", IDENTITY, (source.spec,), destination.spec)
+            self.steps.append(Step((), problem, (source.key,), (destination.key,)))

@@ -13,7 +13,7 @@ from tridnn.core.integers import round_up
 from tridnn.core.options import current_options, options
 from tridnn.core.problem import Problem
 from tridnn.core.schedule import SCRATCH_ALIGNMENT
-from tridnn.graph.steps import Step
+from tridnn.graph.steps import Constant, Step
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def place(steps: Sequence[Step], outside: Collection[Hashable]) -> list[PlacedSt
     alive: dict[Hashable, range] = {}
     written = {key for step in steps for key in step.writes}
     for key in last_use:
-        if key not in outside and key not in written:  # a runtime scalar, which is stored before the first step
+        if not (key in outside or key in written or isinstance(key, Constant)):  # a runtime scalar, stored at the start
             alive[key] = _first_fit(SCRATCH_ALIGNMENT, alive.values())
     placed = []
     for index, step in enumerate(steps):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import torch
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.tensors import ALIGNMENT, DTYPES, EXACT_DTYPES, MAX_ELEMENTS, TensorSpec
+from tridnn.core.tensors import ALIGNMENT, DTYPE_NAMES, EIGHT_BIT_NAMES, EXACT_DTYPES, MAX_ELEMENTS, TensorSpec
 from tridnn.ir.blame import blamed_on
 
 MAX_RANK = 8
 INTEGERS = (torch.int32, torch.int64)
-_DTYPES = (*DTYPES.values(), *EXACT_DTYPES.values())
+_DTYPES = (*DTYPE_NAMES, *EXACT_DTYPES.values(), *EIGHT_BIT_NAMES)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class GraphTensor:
             return f"its alignment must be a positive number of bytes, not {self.alignment!r}"
         if self.is_scalar and (self.virtual or self.spec.numel > 1):
             return "a scalar must have one element, and not be virtual"
+        if self.is_scalar and self.is_8_bit:
+            return f"a scalar cannot be {self.dtype}: give it a wider type"
         if self.value is not None and not self.can_hold(self.value):
             return f"a scalar must have a finite value in the range of {self.dtype}, not {self.value}"
         return None
@@ -74,6 +76,15 @@ class GraphTensor:
     @property
     def is_buffer(self) -> bool:
         return not self.virtual and not self.is_scalar
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it is floating point of 16 bits or more, which every kernel takes."""
+        return self.dtype in DTYPE_NAMES
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.dtype in EIGHT_BIT_NAMES
 
     def can_hold(self, value: float) -> bool:
         """Whether a number is finite in its dtype. An integer must also be exact, as the float that keeps it."""

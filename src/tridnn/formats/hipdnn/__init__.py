@@ -58,7 +58,7 @@ def read(text: str | bytes) -> tuple[Json, list[GraphTensor], list[Node]]:
 
 def write(header: Mapping[str, object], tensors: Sequence[GraphTensor], nodes: Sequence[Node]) -> str:
     def first_type(virtual: bool) -> str:
-        dtypes = (tensor.dtype for tensor in tensors if tensor.virtual == virtual and tensor.dtype.is_floating_point)
+        dtypes = (tensor.dtype for tensor in tensors if tensor.virtual == virtual and tensor.is_float)
         return TYPE_NAMES[next(dtypes, torch.float32)]
 
     types = {

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _DTYPES = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 _DTYPES |= {"int32": torch.int32, "int64": torch.int64, "boolean": torch.bool}
+_DTYPES |= {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 TYPE_NAMES = {None: "unset"} | {dtype: name for name, dtype in _DTYPES.items()}
 
 

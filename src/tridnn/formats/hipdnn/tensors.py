@@ -37,6 +37,8 @@ def tensor_label(entry: Json) -> str:
 def read_tensor(entry: Json, io_type: str, intermediate_type: str) -> GraphTensor:
     with blamed_on(tensor_label(entry)):
         tensor = converted(entry, _Tensor)
+        if tensor.value_type == "Float8Value":  # whose `value` is the raw bits
+            raise InvalidArgumentError("a scalar cannot have 8 bits: give it a wider type")
         default = intermediate_type if tensor.virtual else io_type
         # A scalar is as wide as its value: the graph's 16-bit type would lose an epsilon.
         dtype = dtype_named(tensor.data_type, _SCALAR_TYPES.get(tensor.value_type or "", default))

@@ -16,7 +16,7 @@ from tridnn.graph.builders.builder import Builder, given
 from tridnn.ir.nodes.pointwise import OPERATIONS, PointwiseNode
 from tridnn.ir.nodes.products import ConvolutionNode, MatmulNode, with_groups
 from tridnn.ir.nodes.reductions import ReductionNode, ResampleNode, Resampling
-from tridnn.ir.tensors import INTEGERS
+from tridnn.ir.tensors import INTEGERS, look_up
 from tridnn.ops.conv.geometry import Geometry, Padding, Sizes
 from tridnn.ops.conv.problem import OPERANDS
 from tridnn.ops.matmul.problem import product_shape
@@ -163,8 +163,8 @@ class LayerBuilder(Builder):
         return as_integers("dims", dims)
 
     def _promoted(self, *uids: int) -> torch.dtype:
-        """A floating-point dtype, in which scalars count only among themselves. fp64 holds integers exactly."""
-        floats = [self._tensors[uid] for uid in uids if self._spec(uid).dtype.is_floating_point]
+        """A float of 16 bits or more, in which scalars count only among themselves. fp64 holds integers exactly."""
+        floats = [tensor for uid in uids if (tensor := look_up(uid, self._tensors)).is_float]
         if deciding := [tensor for tensor in floats if not tensor.is_scalar] or floats:
             return functools.reduce(torch.promote_types, [tensor.dtype for tensor in deciding])
         return torch.float64 if any(self._spec(uid).dtype in INTEGERS for uid in uids) else torch.float32

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 import torch
 
 from tridnn.core.epilogue import IDENTITY, Activation
-from tridnn.core.tensors import TensorSpec
+from tridnn.core.tensors import REAL_DTYPE_NAMES, TensorSpec
 from tridnn.fusion.rules import Chain, Role
+from tridnn.graph.fusing.scales import is_per_tensor
 from tridnn.graph.fusing.uses import Uses
-from tridnn.graph.steps import Value
 from tridnn.ir.nodes.batch_norm import BackwardNode, InferenceNode, TrainingNode
 from tridnn.ir.nodes.node import Node
 from tridnn.ir.nodes.pointwise import PointwiseNode
-from tridnn.ir.nodes.products import ConvolutionNode, MatmulNode
-from tridnn.ir.tensors import Tensors
+from tridnn.ir.nodes.products import ConvolutionNode, MatmulNode, is_scaled
+from tridnn.ir.tensors import GraphTensor, Tensors
 from tridnn.ops.pointwise.problem import expanded
+
+_SCALED_RESULTS = REAL_DTYPE_NAMES.keys() - {torch.float64}
 
 
 def channel_axis(head: Node) -> int:
@@ -24,10 +26,9 @@ def channel_axis(head: Node) -> int:
     return -1 if isinstance(head, MatmulNode) else 1
 
 
-def other_operand(node: Node, source: Node, tensors: Tensors) -> Value:
-    """The operand of a binary node that is not the result of `source`, broadcast to that."""
-    uid = node.inputs["in_1" if node.inputs["in_0"] == source.result else "in_0"]
-    return Value(uid, expanded(tensors[uid].spec, tensors[node.result].dims))
+def other_operand(node: Node, source: Node, tensors: Tensors) -> GraphTensor:
+    """The operand of a binary node that is not the result of `source`."""
+    return tensors[node.inputs["in_1" if node.inputs["in_0"] == source.result else "in_0"]]
 
 
 class GraphDataflow:
@@ -50,7 +51,7 @@ class GraphDataflow:
         if isinstance(source, BackwardNode) or source.result not in node.inputs.values() or not self.head(head):
             return ()
         if isinstance(node, PointwiseNode):
-            return self._pointwise_roles(node, source, channel_axis(head))
+            return self._pointwise_roles(node, source, head)
         if not isinstance(head, ConvolutionNode):
             return ()
         if isinstance(node, BackwardNode):
@@ -68,6 +69,8 @@ class GraphDataflow:
         keeps_result = isinstance(node, TrainingNode) or (isinstance(node, BackwardNode) and not node.absorbed)
         if not (keeps_result or self._uses.is_private(chain.nodes[-1].result)):
             return "the result between them has another reader"
+        if role is Role.NORM and is_scaled(chain.nodes[0], self._tensors):
+            return "an 8-bit convolution measures no statistics"
         if isinstance(node, BackwardNode) and Role.BIAS in chain.roles:
             return "a dgrad's epilogue has no bias before a norm"
         # A norm's own epilogue computes in its precision. It reads the convolution's result as that is stored.
@@ -78,17 +81,26 @@ class GraphDataflow:
         self._heads[node] = chain.nodes[0]
         return None
 
-    def _pointwise_roles(self, node: PointwiseNode, source: Node, axis: int) -> Sequence[Role]:
-        is_floating = all(self._tensors[uid].dtype.is_floating_point for uid in node.operands.values())
-        keeps_dims = self._tensors[node.result].dims == self._tensors[source.result].dims
-        if node.direction != "forward" or not (is_floating and keeps_dims):
+    def _pointwise_roles(self, node: PointwiseNode, source: Node, head: Node) -> Sequence[Role]:
+        read, written = self._tensors[source.result], self._tensors[node.result]
+        has_8_bits = is_scaled(head, self._tensors)
+        can_write = written.dtype in _SCALED_RESULTS if has_8_bits else written.is_float
+        if node.direction != "forward" or written.dims != read.dims or not (read.is_float and can_write):
             return ()
         if isinstance(function := node.function, Activation):
             return [Role.IDENTITY if function == IDENTITY else Role.ACTIVATION]
-        is_vector = function in ("add", "mul") and _varies_along(axis, other_operand(node, source, self._tensors).spec)
+        if function not in ("add", "mul", "div"):
+            return ()
+        other = other_operand(node, source, self._tensors)
+        is_vector = _varies_along(channel_axis(head), expanded(other.spec, read.dims))
+        if not other.is_float:
+            return [Role.RESIDUAL] * (function == "add" and has_8_bits and other.is_8_bit)
         if function == "add":
             return [Role.BIAS, Role.RESIDUAL] if is_vector else [Role.RESIDUAL]
-        return [Role.SCALE] if is_vector else ()
+        is_8_bit_scale = has_8_bits and is_per_tensor(other)
+        if function == "div":
+            return [Role.OUTPUT_SCALE] * (is_8_bit_scale and node.inputs["in_0"] == source.result)
+        return [Role.INPUT_SCALE, Role.SCALE, Role.OUTPUT_SCALE] if is_8_bit_scale else [Role.SCALE] * is_vector
 
 
 def _varies_along(axis: int, spec: TensorSpec) -> bool:

@@ -72,5 +72,5 @@ def _is_its_output(uid: int, backward: BackwardNode, uses: Uses) -> bool:
 def _fits(node: Node, backward: BackwardNode, tensors: Tensors) -> bool:
     """Whether the norm's kernels can compute it: it broadcasts nothing, and needs no more precision."""
     dims, operands = tensors[backward.inputs["x"]].dims, [tensors[uid] for uid in node.operands.values()]
-    is_alike = all(tensor.dims == dims and tensor.dtype.is_floating_point for tensor in operands)
+    is_alike = all(tensor.dims == dims and tensor.is_float for tensor in operands)
     return is_alike and node.arithmetic_dtype(tensors).itemsize <= backward.arithmetic_dtype(tensors).itemsize

@@ -83,8 +83,10 @@ class Node(ABC):
         if self.compute_dtype and not self.compute_dtype.is_floating_point:
             raise InvalidArgumentError(f"it computes in floating point, not in {self.compute_dtype}")
         for name, uid in self.operands.items():
-            if name != "indices" and not (tensor := tensors[uid]).dtype.is_floating_point:
-                raise InvalidArgumentError(f"it takes floating-point tensors, and {tensor} is {tensor.dtype}")
+            if name != "indices" and not (tensor := tensors[uid]).is_float:
+                raise InvalidArgumentError(
+                    f"it takes floating-point tensors of 16 bits or more, and {tensor} is {tensor.dtype}"
+                )
 
     @abstractmethod
     def problem(self, tensors: Tensors) -> Problem:

@@ -10,8 +10,9 @@ import torch
 
 from tridnn.core.epilogue import ACTIVATIONS, Activation
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.tensors import TensorSpec
 from tridnn.ir.nodes.node import Node
-from tridnn.ir.tensors import INTEGERS, Tensors
+from tridnn.ir.tensors import INTEGERS, GraphTensor, Tensors
 from tridnn.ops.pointwise.expression import ARITY, PREDICATES, Expression, Term
 from tridnn.ops.pointwise.problem import PointwiseProblem
 
@@ -73,12 +74,12 @@ class PointwiseNode(Node):
 
     def converts(self, tensors: Tensors) -> bool:
         """Whether to store its result does more than round it, so that a reader must not go without."""
-        dtype = tensors[self.result].dtype
-        is_exact = self.operation in PREDICATES or (self.operation == "gen_index" and dtype in INTEGERS)
-        return not (dtype.is_floating_point or is_exact)
+        result = tensors[self.result]
+        is_exact = self.operation in PREDICATES or (self.operation == "gen_index" and result.dtype in INTEGERS)
+        return not (result.is_float or is_exact)
 
     def check_dtypes(self, tensors: Tensors) -> None:
-        """It takes them all."""
+        """It takes them all. Whether it can read 8 bits depends on how it is fused."""
 
     def term(self, arguments: Sequence[int], tensors: Tensors) -> Term:
         function, rank = self.function, len(tensors[self.result].dims)
@@ -110,6 +111,12 @@ def as_one_problem(nodes: Sequence[PointwiseNode], tensors: Tensors) -> tuple[Po
     places = [*uids, *(node.result for node in nodes)]
     terms = tuple(node.term([places.index(uid) for uid in node.inputs.values()], tensors) for node in nodes)
     direction, function = (last.direction, last.function) if is_plain else ("forward", Expression(len(uids), terms))
-    problem = PointwiseProblem(direction, function, tuple(tensors[uid].spec for uid in uids), tensors[last.result].spec)
+    *operands, result = (_wide_spec(tensors[uid]) for uid in (*uids, last.result))
+    problem = PointwiseProblem(direction, function, tuple(operands), result)
     needs_double = any(node.arithmetic_dtype(tensors) == torch.float64 for node in nodes)
     return replace(problem, double=True) if needs_double and problem.precision != "fp64" else problem, uids
+
+
+def _wide_spec(tensor: GraphTensor) -> TensorSpec:
+    """The pointwise kernel has no 8-bit types, so it sees fp32 in the same layout."""
+    return replace(tensor.spec, dtype=torch.float32) if tensor.is_8_bit else tensor.spec

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products. Their two inputs are widened to one dtype."""
+"""Convolutions and matrix products. Their two inputs are widened to one dtype, unless they have 8 bits."""
 
 from __future__ import annotations
 
@@ -24,6 +24,15 @@ class ConvolutionNode(Node):
     direction: str
     geometry: Geometry  # without its groups, which follow from the channels
 
+    def check_dtypes(self, tensors: Tensors) -> None:
+        if not is_scaled(self, tensors):
+            super().check_dtypes(tensors)
+        elif not all(tensors[uid].is_8_bit for uid in self.inputs.values()):
+            x, w = (tensors[uid].dtype for uid in self.inputs.values())
+            raise InvalidArgumentError(f"x and w must both have 8 bits or neither, and they are {x} and {w}")
+        elif self.compute_dtype == torch.float64:
+            raise InvalidArgumentError("8-bit operands are summed in int32 or float32, not in float64")
+
     def problem(self, tensors: Tensors) -> ConvProblem:
         factors = _factors(self, tensors)
         specs = {name[-1]: spec for name, spec in (self.specs(tensors) | factors).items()}
@@ -42,6 +51,12 @@ class MatmulNode(Node):
         return replace(problem, b=b.permute(-2, -1)) if is_shared and len(a.shape) >= len(b.shape) else problem
 
 
+def is_scaled(node: Node, tensors: Tensors) -> bool:
+    """Whether it is a forward convolution of 8-bit operands."""
+    is_forward = isinstance(node, ConvolutionNode) and node.direction == "forward"
+    return is_forward and any(tensors[uid].is_8_bit for uid in node.inputs.values())
+
+
 def with_groups(geometry: Geometry, x: Sequence[int], w: Sequence[int]) -> Geometry:
     rank = len(x) - 2
     if not 1 <= rank <= 3 or len(w) != len(x):
@@ -55,4 +70,5 @@ def with_groups(geometry: Geometry, x: Sequence[int], w: Sequence[int]) -> Geome
 
 def _factors(node: Node, tensors: Tensors) -> dict[str, TensorSpec]:
     dtypes = [*(tensors[uid].dtype for uid in node.inputs.values()), *node.least_dtypes(tensors)]
+    dtypes = [] if is_scaled(node, tensors) else dtypes
     return {name: widened(tensors[uid].spec, *dtypes) for name, uid in node.inputs.items()}
