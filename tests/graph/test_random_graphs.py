@@ -7,6 +7,7 @@ import torch
 from support.graphs import assert_runs_like_pytorch
 from support.hipdnn_reference import ACTIVATIONS, BINARY, COMPARISONS, REDUCTIONS, UNARY, inputs_of
 from tridnn import Graph
+from tridnn.core.problem import Problem
 
 NETWORKS = range(100, 140)
 PARAMETERS = {
@@ -248,6 +249,7 @@ def test_the_random_graphs_reach_every_kind_of_step():
 
 def test_the_random_networks_reach_every_primitive_and_fusion():
     lines = [str(step.problem) for seed in NETWORKS for step in shuffled(seed, torch.float32).explain("interpreter")]
+    assert all(str(Problem.parse(line)) == line for line in lines)
     kinds = {" ".join(line.split()[:2]) for line in lines}
     assert kinds >= {f"{name} backward" for name in ("norm", "layer_norm", "pool")}
     assert kinds >= {f"{name} forward" for name in ("norm", "conv_norm", "layer_norm", "pool", "matmul", "reduction")}

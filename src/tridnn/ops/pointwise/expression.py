@@ -63,7 +63,7 @@ class Expression:
 
     @staticmethod
     def parse(text: str) -> Expression:
-        count, terms = 1 + max(map(int, re.findall(r"[(,]x(\d\d?)[,)]?", text)), default=0), []
+        count, terms = 1 + max(map(int, re.findall(r"[(,]x(\d\d?)", text)), default=0), []
         for part in text.split(";"):
             if not (match := _TERM.fullmatch(part)):
                 raise InvalidArgumentError(f"{part!r} is no term: expected the likes of mul(x0,x1);relu(t0)")
