@@ -180,6 +180,7 @@ def test_modules():
     layer = nn.Conv1d(1, 1, 1)
     assert isinstance(layer, compat.ConvNd)
     assert list(compat.children(nn.Sequential(layer, layer)).values()) == [layer, layer]
+    assert compat.is_compiled(torch.compile(layer, backend="eager")) and not compat.is_compiled(layer)
     assert not compat.is_hooked(layer)
     layer.register_full_backward_hook(lambda *_: None)
     assert compat.is_hooked(layer)

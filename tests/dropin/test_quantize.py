@@ -1,6 +1,7 @@
 """`quantize`: which layers run in 8 bits, what passes between them, and how close the results stay."""
 
 import copy
+import dataclasses
 import io
 import math
 
@@ -209,6 +210,55 @@ def test_the_layers_that_stay_wide():
     assert "no calibration batch" in unused.refusal
 
 
+def test_keep_may_be_a_generator_and_a_dict_one_batch():
+    quantized = tridnn.quantize(Written(lambda self, x: self.b(self.a(x))), {"x": batches(32)[0]}, keep=iter("a"))
+    assert dtypes(quantized) == {"a": torch.float32, "b": torch.int8}
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_cast_spares_the_scales(dtype):
+    x = batches(32)[0]
+    quantized = tridnn.quantize(Written(lambda self, x: self.b(self.a(x))), [x], dtype)
+    expected = quantized(x)
+    assert quantized.half()(x.half()).dtype == torch.half
+    assert torch.equal(quantized.float()(x), expected)
+
+
+def test_a_layer_that_is_called_twice_shares_no_memory_in_the_state():
+    state = tridnn.quantize(Written(lambda self, x: self.a(self.a(x))), batches(32), tolerance=0).state_dict()
+    assert len({tensor.data_ptr() for tensor in state.values()}) == len(state)
+
+
+@pytest.mark.filterwarnings("ignore:.*(weight_norm|jit.script)")
+def test_layers_with_weight_norm_or_a_script_are_left_as_they_are():
+    first, second, third = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
+    model = nn.Sequential(nn.utils.weight_norm(first), torch.jit.script(second), third)
+    quantized = tridnn.quantize(model, batches(32))
+    assert dtypes(quantized) == {"2": torch.int8} and distance(quantized, model, batches(32)[0]) < 0.02
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+
+
+def test_the_tolerance_holds_for_any_outputs_or_there_is_a_warning():
+    masked = Written(lambda self, x: Output(self.a(x).masked_fill(x > 1, -math.inf)))
+    assert dtypes(tridnn.quantize(masked, batches(32), tolerance=1e-4)) == {"a": torch.float32}
+    with pytest.warns(UserWarning, match="no floating-point outputs"):
+        tridnn.quantize(Written(lambda self, x: self.a(x).argmax(1)), batches(32))
+
+
+def test_steps_in_the_wrong_order_and_labels_are_named():
+    model, (x, labels) = nn.Conv2d(32, 32, 3), batches(32)
+    with pytest.raises(tridnn.TridnnError, match="already quantised"):
+        tridnn.quantize(tridnn.quantize(model, x), x)
+    with pytest.raises(tridnn.TridnnError, match="quantize it first"):
+        tridnn.quantize(torch.compile(model, backend="eager"), x)
+    with pytest.raises(TypeError, match="no labels"):
+        tridnn.quantize(model, [(x, labels)])
+
+
 def test_int8_clips_an_outlier_and_fp8_does_not():
     histogram = Histogram()
     histogram.add(torch.cat([torch.randn(10**6), torch.tensor([-32.0])]))
@@ -230,6 +280,9 @@ def test_the_bias_undoes_the_shift_of_rounded_weights():
         ({"calibration_batches": [torch.full((1, 32, 4, 4), torch.nan)]}, "a NaN or an infinity to 'a'"),
         ({"tolerance": math.nan}, "tolerance must be a number"),
         ({"keep": ["c"]}, "no such layer"),
+        ({"calibration_batches": None}, "calibration_batches must be a list"),
+        ({"model": nn.Conv2d(32, 32, 3, device="meta")}, "'weight' is on the meta device"),
+        ({"model": nn.Conv2d(32, 32, 3).double()}, "'weight' is float64"),
         (
             {"model": Written(lambda self, x: self.a(x) * self.a.out_channels if len(x) else x)},
             "name that layer in `keep`",

@@ -309,6 +309,11 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is the wrapper that `torch.compile` returns."""
+    return "_orig_mod" in children(module).keys()  # noqa: SIM118 - a scripted module's table is no dict
+
+
 def is_hooked(module: nn.Module) -> bool:
     return any(getattr(module, hooks) or getattr(global_hooks, f"_global{hooks}") for hooks in _HOOKS)
 

@@ -35,7 +35,9 @@ def convert(model: nn.Module) -> nn.Module:
     modules = list(model.modules())
     converted = {id(module): _convert_layer(module) for module in modules}
     for table in map(compat.children, modules):
-        table.update({name: converted.get(id(child), child) for name, child in table.items()})
+        for name, child in table.items():  # a scripted module's table is no dict
+            if (replacement := converted.get(id(child), child)) is not child:
+                table[name] = replacement
     return converted[id(model)]
 
 

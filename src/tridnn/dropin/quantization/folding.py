@@ -181,7 +181,7 @@ def _replace(module: fx.GraphModule, chain: Chain[fx.Node], names: dict[str, str
 
     head: Any = chain.nodes[0]
     conv, operands, activation = layer(head), [head.args[1]], None
-    scale, bias = None, None if conv.bias is None else conv.bias.detach().float()
+    scale, bias = None, None if conv.bias is None else conv.bias.detach().float().clone()
     for source, node, role in zip(chain.nodes, chain.nodes[1:], chain.roles[1:], strict=False):
         if role is Role.FOLDED_NORM:
             scale, bias = fold(_by_name, _statistics(layer(node)), scale, bias)
@@ -190,7 +190,8 @@ def _replace(module: fx.GraphModule, chain: Chain[fx.Node], names: dict[str, str
         elif role is Role.ACTIVATION:
             activation = ACTIVATIONS[type(function := layer(node))](function)
     settings = {key: getattr(conv, key) for key in ("stride", "padding", "dilation", "groups")}
-    name, weight = names[head.args[0].target], conv.weight.detach()
+    # Copies, since a layer may be called twice, and safetensors takes no tensors that share memory.
+    name, weight = names[head.args[0].target], conv.weight.detach().clone()
     module.add_module(new_name, FoldedConv(name, settings | {"activation": activation}, weight, scale, bias))
     with module.graph.inserting_after(last := chain.nodes[-1]):
         last.replace_all_uses_with(module.graph.call_module(new_name, tuple(operands)))

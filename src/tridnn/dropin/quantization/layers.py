@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +91,16 @@ class QuantizedConv(nn.Module):
     @property
     def weight(self) -> Tensor:
         return getattr(self, self._weight_key)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast of the model changes what this layer writes, and spares its scales and its fp8 weight."""
+
+        def uncast(tensor: Tensor) -> Tensor:
+            found = fn(tensor)
+            return found if found.dtype == tensor.dtype else torch.empty_like(found, dtype=tensor.dtype).copy_(tensor)
+
+        self.wide_dtype = fn(self.bias.to(self.wide_dtype)).dtype
+        return super()._apply(uncast, recurse)
 
     def on_wide(self, x: Tensor, *residual: Tensor) -> Tensor:
         """What it gives in the place of its wide twin, as real values."""

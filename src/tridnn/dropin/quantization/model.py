@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -92,8 +92,9 @@ def quantize(
     keep: the names of layers or blocks that stay in the model's own dtype.
     tolerance: so does a layer that alone moves the outputs by more than this fraction of their standard deviation.
     """
-    batches = [calibration_batches] if isinstance(calibration_batches, Tensor) else list(calibration_batches)
-    keep = [keep] if isinstance(keep, str) else keep
+    batches = _listed("calibration_batches", calibration_batches, (Tensor, Mapping))
+    keep = _listed("keep", keep, (str,))
+    _check_model(model)
     _check_arguments(model, batches, dtype, keep)
     if not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InvalidArgumentError(f"tolerance must be a number that is not negative, not {tolerance!r}")
@@ -110,6 +111,9 @@ def quantize(
         expected = _flat_outputs(model, batches[0])
         _measure_errors(model, twins, batches)
         _measure_effects(model, twins, batches[0], expected)
+        if tolerance < torch.inf and any(twin.effect.isnan() for twin in twins.values()):
+            cause = "the first batch gives no floating-point outputs, or their number changes"
+            warnings.warn(f"quantize cannot hold every layer to `tolerance`: {cause}", stacklevel=2)
         for layer, twin in twins.items():
             if twin.effect > tolerance:
                 layer.refusal = "alone it would move the outputs by more than `tolerance`"
@@ -121,9 +125,29 @@ def quantize(
     return QuantizedModel(convert(model), dtype, error).eval().requires_grad_(False)
 
 
-def _check_arguments(model: nn.Module, batches: Sequence[object], dtype: torch.dtype, keep: Collection[str]) -> None:
+def _listed(name: str, given: object, single: tuple[type, ...]) -> list[Any]:
+    if isinstance(given, single):
+        return [given]
+    if not isinstance(given, Iterable):
+        raise InvalidArgumentError(f"{name} must be a list or another iterable, not {given!r}")
+    return list(given)
+
+
+def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"quantize takes a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule) or any(map(compat.is_compiled, model.modules())):
+        raise InvalidArgumentError("the model is compiled or scripted: quantize it first, and compile the result")
+    if any(isinstance(each, QuantizedModel) for each in model.modules()):
+        raise InvalidArgumentError("the model is already quantised")
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise InvalidArgumentError(f"calibration needs values, and {name!r} is on the meta device")
+        if weight.dtype == torch.float64 and weight.dim() > 2:
+            raise InvalidArgumentError(f"quantize takes filters of 16 or 32 bits, and {name!r} is float64")
+
+
+def _check_arguments(model: nn.Module, batches: Sequence[object], dtype: torch.dtype, keep: Collection[str]) -> None:
     if dtype not in EIGHT_BIT_NAMES:
         raise InvalidArgumentError(f"dtype must be one of {', '.join(map(str, EIGHT_BIT_NAMES))}, not {dtype!r}")
     if not batches:
@@ -146,16 +170,26 @@ def _run(model: nn.Module, batch: Any) -> Any:
     return model(*map(copied, batch if isinstance(batch, tuple | list) else [batch]))
 
 
+def _copied(model: nn.Module) -> nn.Module:
+    """`weight_norm` keeps a result of autograd on its layer, which `deepcopy` would refuse."""
+    attributes = [each for layer in model.modules() for each in vars(layer).values() if isinstance(each, Tensor)]
+    return copy.deepcopy(model, {id(each): each.detach().clone() for each in attributes if each.grad_fn}).eval()
+
+
 def _folded(original: nn.Module, batch: object, keep: Collection[str]) -> nn.Module:
     """A trace can be wrong in silence, so it has to give the model's own results. If not, each layer stands alone."""
-    model = copy.deepcopy(original).eval()
-    expected = _tensors_in(_run(model, batch))
+    model = _copied(original)
+    try:
+        expected = _tensors_in(_run(model, batch))
+    except Exception as error:
+        error.add_note("The model itself fails on the first calibration batch. A batch holds arguments, and no labels.")
+        raise
     try:
         model = folding.traced(model, keep, whole=True)
         with folding.watching_additions(model) as broadcasts:
             torch.testing.assert_close(_tensors_in(_run(model, batch)), expected, rtol=1e-2, atol=1e-4, equal_nan=True)
     except (AssertionError, AttributeError, RuntimeError, TypeError):
-        model, broadcasts = folding.traced(copy.deepcopy(original).eval(), keep, whole=False), set()
+        model, broadcasts = folding.traced(_copied(original), keep, whole=False), set()
         try:
             _run(model, batch)
         except AttributeError as error:
@@ -166,7 +200,13 @@ def _folded(original: nn.Module, batch: object, keep: Collection[str]) -> nn.Mod
 
 
 def _tensors_in(result: object) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(result) if isinstance(leaf, Tensor)]
+    tensors = []
+    for leaf in compat.tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif is_dataclass(leaf):
+            tensors += _tensors_in([getattr(leaf, field.name) for field in fields(leaf)])
+    return tensors
 
 
 def _flat_outputs(model: nn.Module, batch: object) -> Tensor:
@@ -176,9 +216,12 @@ def _flat_outputs(model: nn.Module, batch: object) -> Tensor:
 
 def _distance(found: Tensor, expected: Tensor) -> Tensor:
     """Against their spread, since logits can share an offset that means nothing and would hide the error."""
-    if len(found) != len(expected):  # such as a detector's boxes
+    is_finite = expected.isfinite()  # a masked logit is not
+    if len(found) != len(expected) or not is_finite.any():  # such as a detector's boxes
         return torch.tensor(torch.nan)
-    return (found - expected).norm() / ((expected - expected.mean()).norm() or expected.norm())
+    found, expected = found[is_finite], expected[is_finite]
+    error = (found - expected).norm().nan_to_num(torch.inf, torch.inf)
+    return error / ((expected - expected.mean()).norm() or expected.norm() or 1)
 
 
 def _watch(model: nn.Module, layers: Iterable[nn.Module], hook: Hook, batches: Sequence[object]) -> None:
