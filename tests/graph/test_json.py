@@ -1,6 +1,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -119,7 +120,7 @@ def test_a_node_that_asks_for_double_arithmetic_gets_it():
         ({"nodes.2.inputs.relu_upper_clip": -1}, "node 'relu': .* above its upper clip"),
         ({"nodes.1.type": "SdpaAttributes"}, "node 'add_bias': tridnn has no node of type 'SdpaAttributes'"),
         ({"nodes.1.type": "CustomOpAttributes"}, "node 'add_bias': tridnn has no node of type 'CustomOpAttributes'"),
-        ({"tensors.1.data_type": "int32"}, "node 'conv': it takes floating-point tensors, and tensor 'w'"),
+        ({"tensors.1.data_type": "int32"}, "node 'conv': it takes floating-point tensors.* and tensor 'w'"),
         ({"tensors.0.data_type": "uint8"}, "'x' .* tridnn has no data type 'uint8'"),
         ({"nodes.0.compute_data_type": "int32"}, "node 'conv': it computes in floating point"),
         ({"nodes.0.parameters.stride": [1]}, "node 'conv': stride .* one entry for each"),
@@ -166,3 +167,11 @@ def test_a_chain_deeper_than_pythons_stack_is_planned_from_its_far_end(monkeypat
     backwards = json.loads(graph.to_json())
     backwards["nodes"].reverse()
     assert Graph.from_json(json.dumps(backwards)).workspace_bytes("sm_90") == 512
+
+
+def test_numpy_numbers_and_a_misaligned_view_are_written_as_they_are():
+    graph = Graph()
+    x, view = graph.tensor(np.array([2, 3])), graph.tensor_like(torch.ones(4)[1:])
+    graph.output(graph.pointwise("elu", graph.pointwise("add", x, view), elu_alpha=np.float32(0.5)))
+    (problem,) = Graph.from_json(graph.to_json()).problems()
+    assert str(problem) == "pointwise forward fp32 add(x0,x1);elu,alpha:0.5(t0) x0=2x3 x1=3:misaligned"

@@ -43,6 +43,8 @@ class GraphTensor:
     def _fault(self) -> str | None:
         if not all(type(number) is int for number in (self.uid, *self.dims, *self.strides)):
             return "its uid, dims and strides must be integers"
+        if not isinstance(self.name, str):
+            return "its name must be a string"
         if self.dtype not in _DTYPES:
             return f"tridnn has no type {self.dtype!r}; it has {', '.join(map(str, _DTYPES))}"
         if not 1 <= len(self.dims) <= MAX_RANK:

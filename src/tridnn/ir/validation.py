@@ -15,6 +15,8 @@ MAX_NODES = 4096
 def check_node(node: Node, tensors: Tensors) -> None:
     if node.position >= MAX_NODES:
         raise InvalidArgumentError(f"a graph may have at most {MAX_NODES} nodes")
+    if not isinstance(node.name, str):
+        raise InvalidArgumentError("its name must be a string")
     for uid in node.inputs.values():
         look_up(uid, tensors)
     for output in (look_up(uid, tensors) for uid in node.outputs.values()):

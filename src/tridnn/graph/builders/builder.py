@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tridnn.core.errors import InvalidArgumentError
+from tridnn.core.numbers import as_integers, as_real
 from tridnn.core.tensors import ALIGNMENT, TensorSpec, dense_strides
 from tridnn.ir.blame import blamed_on
 from tridnn.ir.nodes.node import Node, node_label
@@ -46,24 +47,29 @@ class Builder:
         alignment: int = ALIGNMENT,
     ) -> int:
         """Declares a tensor. Dims are N, C, then space; the layout is in the strides, by default contiguous."""
-        strides = dense_strides(dims) if strides is None else strides
+        dims = as_integers("dims", dims)
+        strides = dense_strides(dims) if strides is None else as_integers("strides", strides)
         uid = self._free_uid() if uid is None else uid
-        return self._declare(GraphTensor(uid, tuple(dims), tuple(strides), dtype, virtual, name, alignment=alignment))
+        return self._declare(GraphTensor(uid, dims, strides, dtype, virtual, name, alignment=alignment))
 
     def tensor_like(self, tensor: Tensor, *, name: str = "", uid: int | None = None) -> int:
-        return self.tensor(tensor.shape, tensor.dtype, tensor.stride(), name=name, uid=uid)
+        if not isinstance(tensor, Tensor):
+            raise InvalidArgumentError(f"tensor_like takes a tensor, not {type(tensor).__name__}")
+        spec = TensorSpec.of(tensor)
+        alignment = ALIGNMENT if spec.aligned else spec.dtype.itemsize
+        return self.tensor(spec.shape, spec.dtype, spec.strides, name=name, uid=uid, alignment=alignment)
 
     def scalar(
         self, value: float | None = None, dtype: torch.dtype = torch.float32, *, name: str = "", runtime: bool = False
     ) -> int:
         """Declares a scalar. With `runtime` or with no value, `execute` takes its value, and `value` is the default."""
-        value, runtime = (None, True) if value is None else (float(value), bool(runtime))
+        value, runtime = (None, True) if value is None else (as_real("value", value), bool(runtime))
         return self._declare(GraphTensor(self._free_uid(), (1,), (1,), dtype, name=name, value=value, runtime=runtime))
 
     def output(self, uid: int, dtype: torch.dtype | None = None, strides: Sequence[int] | None = None) -> int:
         """Makes a virtual tensor the caller's, optionally with another dtype or layout."""
         tensor = look_up(uid, self._tensors)
-        strides = tensor.strides if strides is None else tuple(strides)
+        strides = tensor.strides if strides is None else as_integers("strides", strides)
         tensor = replace(tensor, virtual=False, dtype=dtype or tensor.dtype, strides=strides)
         if tensor.spec.overlaps_itself:
             raise InvalidArgumentError(f"{tensor}: it is written, and its strides {strides} make elements overlap")

@@ -10,7 +10,7 @@ from typing import TypedDict, Unpack
 import torch
 
 from tridnn.core.errors import InvalidArgumentError
-from tridnn.core.numbers import as_integer, as_integers
+from tridnn.core.numbers import as_integer, as_integers, as_real
 from tridnn.core.tensors import TensorSpec
 from tridnn.graph.builders.builder import Builder, given
 from tridnn.ir.nodes.pointwise import OPERATIONS, PointwiseNode
@@ -83,6 +83,7 @@ class LayerBuilder(Builder):
             if axis is not None and -len(result.shape) <= (axis := as_integer("axis", axis)) < 0:
                 axis += len(result.shape)
             inputs = {f"in_{place}": uid for place, uid in enumerate(operands)}
+            parameters = {key: as_real(key, value) for key, value in parameters.items()}
             fields = {"operation": operation, "parameters": parameters, "axis": axis}
             return self._add(PointwiseNode, name, inputs, {"out_0": replace(result, dtype=dtype)}, out, **fields)[0]
 

@@ -57,9 +57,6 @@ class PointwiseNode(Node):
         name, keys = OPERATIONS[self.operation]
         if foreign := self.parameters.keys() - keys.keys():
             raise InvalidArgumentError(f"{self.operation} takes no parameter {min(foreign)}")
-        for key, value in self.parameters.items():
-            if not isinstance(value, int | float):
-                raise InvalidArgumentError(f"{key} must be a number, not {value!r}")
         if name not in ACTIVATIONS:
             return name
         activation = Activation(name, **{keys[key]: value for key, value in self.parameters.items()})
