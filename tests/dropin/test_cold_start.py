@@ -216,7 +216,7 @@ PROMISES = {
     "cudnn.deterministic": lambda: torch.backends.cudnn.flags(enabled=True, deterministic=True),
     "use_deterministic_algorithms": pytorch_determinism,
     "capture": lambda: patched(deferring, "is_capturing", lambda device: True),
-    "size": lambda: patched(deferring, "_PYTORCH_MAX_ELEMENTS", 2 * 4 * 8),
+    "size": lambda: patched(deferring, "PYTORCH_MAX_ELEMENTS", 2 * 4 * 8),
     "switch": lambda: patched(background, "is_on", lambda: False),
 }
 
