@@ -7,11 +7,10 @@ import torch
 
 import tridnn
 from support.compiling import ARCHITECTURES, compile_schedule, uses_matrix_units
+from support.conformance import verify_candidates
 from support.conv_cases import CASES, DIRECTIONS, problem_of
 from support.hopper import SMALL_HOPPER, emulate
 from tridnn.ops.conv.solvers.sm90 import cost_model
-from tridnn.runtime.plan import Plan
-from tridnn.tuning.verification import Verifier
 
 CPU = torch.device("cpu")
 
@@ -35,16 +34,6 @@ def first_of_each_kernel(problem, target):
     return list(firsts.values())
 
 
-def check(problem, candidates, device, repeats=None):
-    verifier = Verifier(problem, device, repeats)
-    for candidate in candidates:
-        try:
-            verifier.check(Plan(problem, candidate, device))
-        except Exception as error:
-            error.add_note(f"{problem}: {candidate}")
-            raise
-
-
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("layer", "direction"), CASES)
 def test_portable_solvers_in_the_interpreter(layer, direction):
@@ -53,7 +42,7 @@ def test_portable_solvers_in_the_interpreter(layer, direction):
     # The interpreter takes seconds over the many programs of narrow groups and of large images.
     if problem.geometry.groups > 3 or math.prod(problem.x.shape[2:]) > 1000:
         candidates = candidates[:1]
-    check(problem, candidates, CPU, repeats=0)
+    verify_candidates(problem, candidates, CPU, repeats=0)
 
 
 def served_by_tma(layer, direction):
@@ -67,7 +56,7 @@ def test_tma_solvers_over_a_model_of_tma(layer, direction, monkeypatch):
     problem = problem_of(layer, direction)
     candidates = [candidate for candidate in runnable(problem, SMALL_HOPPER) if candidate.solver.startswith("tma")]
     by_split = {(each.solver, getattr(each.config, "splits", 1) > 1): each for each in reversed(candidates)}
-    check(problem, by_split.values(), CPU, repeats=0)
+    verify_candidates(problem, by_split.values(), CPU, repeats=0)
 
 
 def has_tail(config):
@@ -103,14 +92,14 @@ def test_the_configs_of_large_problems(layer, direction, is_wanted, device, monk
     problem = problem_of(layer, direction)
     wanted = [each for each in runnable(problem, SMALL_HOPPER) if each.solver == "tma" and is_wanted(each.config)]
     assert wanted
-    check(problem, wanted[:1], device, repeats=0)
+    verify_candidates(problem, wanted[:1], device, repeats=0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layer", "direction"), CASES)
 def test_every_solver_on_the_gpu(layer, direction):
     problem = problem_of(layer, direction)
-    check(problem, some_of_each_solver(runnable(problem), 0, -1), torch.device("cuda", 0))
+    verify_candidates(problem, some_of_each_solver(runnable(problem), 0, -1), torch.device("cuda", 0))
 
 
 @pytest.mark.gpu
@@ -126,7 +115,7 @@ def test_every_solver_on_the_gpu(layer, direction):
 def test_every_config_on_the_gpu(layer, direction):
     """Large enough for several waves of tiles, so that the pipelines of the persistent kernels wrap around."""
     problem = problem_of(layer, direction)
-    check(problem, runnable(problem), torch.device("cuda", 0))
+    verify_candidates(problem, runnable(problem), torch.device("cuda", 0))
 
 
 def compile_each_solver(problem, arch):

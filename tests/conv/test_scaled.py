@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import tridnn
 from support.compiling import compile_schedule, uses_matrix_units
-from support.conformance import verify_each_solver
+from support.conformance import verify_candidates, verify_each_solver
 from support.hopper import SMALL_HOPPER, emulate
 from support.solving import runnable
 from tridnn.core.options import Options
@@ -21,7 +21,7 @@ from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile
 from tridnn.ops.conv.solvers.sm90 import cost_model
 from tridnn.planner.choice import choose
 from tridnn.runtime.plan import Plan
-from tridnn.tuning.verification import Verifier, laid_out
+from tridnn.tuning.verification import laid_out
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -36,13 +36,7 @@ def scaled(layer, filters, *, residual=None):
 
 def check(problem, candidates, device):
     assert candidates and Problem.parse(str(problem)) == problem
-    verifier = Verifier(problem, device, 1 if device == GPU else 0)
-    for candidate in candidates:
-        try:
-            verifier.check(Plan(problem, candidate, device))
-        except Exception as error:
-            error.add_note(f"{problem}: {candidate}")
-            raise
+    verify_candidates(problem, candidates, device, 1 if device == GPU else 0)
 
 
 LAYERS = [

@@ -78,6 +78,11 @@ def test_the_suggested_format_is_pytorchs(rank):
         assert compat.suggests_channels_last(x) == (suggest_memory_format(x) != torch.contiguous_format)
 
 
+def test_the_tensors_of_a_tree_come_in_order():
+    a, b = torch.zeros(1), torch.ones(1)
+    assert [*map(id, compat.tensors_in((1, [a, None], {"key": b})))] == [id(a), id(b)]
+
+
 def test_ctc_operators():
     arguments = (torch.zeros(1, 1, 2), torch.ones(1, 1, dtype=torch.long), [1], [1])
     loss, alpha = compat.ctc_loss(*arguments)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from support.graphs import written_uids
+from support.graphs import step_names, written_uids
 from support.hipdnn_reference import evaluate
 from tridnn import Graph, TridnnError
 from tridnn.tuning.redzones import RedzoneAllocator
@@ -68,7 +68,7 @@ CASES = {
 def test_a_graph_agrees_with_float64(build, steps, device):
     build(built := Graph())
     graph = Graph.from_json(text := built.to_json())
-    assert graph.to_json() == text and [" ".join(step.nodes) for step in graph.explain("sm_90")] == steps
+    assert graph.to_json() == text and step_names(graph) == steps
     if "fp8" in (graph.refusal(device) or ""):
         pytest.skip("needs fp8")
     tensors, allocator = {}, RedzoneAllocator(device, 4096)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tridnn
-from support.graphs import assert_runs_like_pytorch, buffers, conv_bias_relu
+from support.graphs import assert_runs_like_pytorch, buffers, conv_bias_relu, step_names
 from tridnn import Graph
 from tridnn.core.problem import Problem
 from tridnn.runtime.compiler import compile_kernel
@@ -35,10 +35,6 @@ def residual_block(dtype=torch.float32):
     return graph
 
 
-def grouping(graph):
-    return [" ".join(step.nodes) for step in graph.explain("sm_90")]
-
-
 CHANNEL = (1, 4, 1, 1)
 
 
@@ -59,7 +55,7 @@ CHANNEL = (1, 4, 1, 1)
     ],
 )
 def test_what_is_fused(nodes, expected):
-    assert grouping(after_a_convolution(*nodes)) == expected
+    assert step_names(after_a_convolution(*nodes)) == expected
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
@@ -74,14 +70,14 @@ def test_a_result_that_another_reads_is_not_fused_away():
     forked, kept = after_a_convolution("relu"), after_a_convolution("relu")
     forked.output(forked.pointwise("add", 2, 2, name="double"))
     kept.output(2)
-    assert (grouping(forked), grouping(kept)) == (["conv", "relu", "double"], ["conv", "relu"])
+    assert (step_names(forked), step_names(kept)) == (["conv", "relu", "double"], ["conv", "relu"])
 
 
 def test_double_arithmetic_is_not_fused_into_a_narrower_sum():
     graph = after_a_convolution("identity")
     result = graph.pointwise("add", layer(graph, 0, "other"), graph.tensor(CHANNEL, torch.float64), name="add")
     graph.output(result)
-    assert grouping(graph)[1:] == ["other", "add"]
+    assert step_names(graph)[1:] == ["other", "add"]
 
 
 def test_a_layer_in_half_precision(device):
@@ -89,7 +85,7 @@ def test_a_layer_in_half_precision(device):
 
 
 def test_a_residual_block_is_two_steps(device):
-    assert grouping(residual_block()) == ["first relu", "second skip gelu"]
+    assert step_names(residual_block()) == ["first relu", "second skip gelu"]
     assert_runs_like_pytorch(residual_block(torch.bfloat16), device, 2**-6)
 
 
@@ -98,7 +94,7 @@ def test_a_data_gradient_takes_an_epilogue_too(device):
     dy, w = graph.tensor((1, 4, 3, 2), torch.float64), graph.tensor((4, 2, 3, 2), torch.float64)
     dx = graph.conv_backward_data(dy, w, (1, 4, 7, 7), stride=(2, 3), padding=[(1, 0), (0, 0)], name="gradient")
     graph.output(graph.pointwise("elu", graph.pointwise("add", graph.scalar(0.5), dx, name="add"), name="elu"))
-    assert grouping(graph) == ["gradient add elu"]
+    assert step_names(graph) == ["gradient add elu"]
     assert_runs_like_pytorch(graph, device, 1e-12)
 
 

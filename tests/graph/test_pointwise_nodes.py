@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from support.graphs import assert_runs_like_pytorch, buffers
+from support.graphs import assert_runs_like_pytorch, buffers, step_names
 from support.hipdnn_reference import ACTIVATIONS, BINARY, COMPARISONS, OTHERS, UNARY, evaluate
 from tridnn import Graph
 from tridnn.ir.nodes.pointwise import OPERATIONS
@@ -12,10 +12,6 @@ from tridnn.ops.pointwise.expression import MAX_OPERANDS, MAX_TERMS
 MODES = [*BINARY, *UNARY, *OTHERS, "gen_index", *(f"{name}_{way}" for name in ACTIVATIONS for way in ("fwd", "bwd"))]
 TWO_OPERANDS = {*BINARY, *COMPARISONS, "add_square", "logical_and", "logical_or"}
 CPU = torch.device("cpu")
-
-
-def steps(graph):
-    return [" ".join(step.nodes) for step in graph.explain("sm_90")]
 
 
 def test_it_has_hipdnns_47_modes():
@@ -59,7 +55,7 @@ def test_a_result_that_is_needed_elsewhere_ends_its_expression():
     kept = graph.output(graph.pointwise("exp", graph.pointwise("neg", graph.tensor((4, 4)), name="neg"), name="exp"))
     shared = graph.pointwise("sqrt", kept, name="sqrt")
     graph.output(graph.pointwise("div", shared, graph.reduction("add", shared, 1, name="sum"), name="div"))
-    assert steps(graph) == ["neg exp", "sqrt", "sum", "div"]
+    assert step_names(graph) == ["neg exp", "sqrt", "sum", "div"]
 
 
 @pytest.mark.interpreter

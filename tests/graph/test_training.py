@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import tridnn
-from support.graphs import assert_runs_like_pytorch, buffers
+from support.graphs import assert_runs_like_pytorch, buffers, step_names
 from tridnn import Graph
 
 CPU = torch.device("cpu")
@@ -37,10 +37,6 @@ class Block:
             self.dz, self.dscale, self.dbias = map(graph.output, gradients)
 
 
-def steps(graph):
-    return [" ".join(step.nodes) for step in graph.explain("sm_90")]
-
-
 def norm_gradient(activation="relu_bwd", dtype=torch.float32, channels=4, size=3, convolves=False, other_mean=False):
     """hipDNN's own pattern, in which an inference norm gives the activation's input again."""
     graph, dims = Graph(), (2, channels, size, size)
@@ -59,7 +55,7 @@ def norm_gradient(activation="relu_bwd", dtype=torch.float32, channels=4, size=3
 @pytest.mark.interpreter
 def test_a_whole_block_is_two_steps_and_agrees_with_autograd():
     block = Block()
-    assert steps(block.graph) == ["conv norm skip relu", "dgrad join drelu dnorm"]
+    assert step_names(block.graph) == ["conv norm skip relu", "dgrad join drelu dnorm"]
     given = buffers(block.graph, CPU)
     block.graph.build(CPU).execute(given)
     x, scale, bias = (given[uid].clone().requires_grad_() for uid in (block.x, block.scale, block.bias))
@@ -76,12 +72,12 @@ def test_a_whole_block_is_two_steps_and_agrees_with_autograd():
 @pytest.mark.parametrize("activation", ["relu_bwd", "gelu_bwd"])
 def test_the_activations_gradient_joins_the_norms(activation, convolves, fresh_start):
     graph = norm_gradient(activation, convolves=convolves)
-    assert steps(graph) == ["dgrad " * convolves + "again dact dnorm"]
+    assert step_names(graph) == ["dgrad " * convolves + "again dact dnorm"]
     assert_runs_like_pytorch(graph, CPU, 1e-5)
 
 
 def test_another_norms_activation_stays_apart():
-    assert steps(norm_gradient(other_mean=True)) == ["again", "dact", "dnorm"]
+    assert step_names(norm_gradient(other_mean=True)) == ["again", "dact", "dnorm"]
 
 
 @pytest.mark.interpreter
@@ -90,7 +86,7 @@ def test_a_step_does_not_wait_for_a_reader_of_its_own_results():
     x, scale, bias = (graph.tensor(dims) for dims in ((2, 4, 3), (1, 4, 1), (1, 4, 1)))
     y, mean, _ = graph.batch_norm_training(x, scale, bias, name="norm")
     graph.output(graph.pointwise("add", y, graph.pointwise("sub", x, mean, name="centre"), name="add"))
-    assert steps(graph) == ["norm", "centre add"]
+    assert step_names(graph) == ["norm", "centre add"]
     assert_runs_like_pytorch(graph, CPU, 1e-6)
 
 
@@ -100,7 +96,7 @@ def test_a_data_gradient_may_come_before_a_forward_norm():
     dy, w, scale = (graph.tensor(dims, torch.float64) for dims in ((2, 4, 3), (4, 4, 2), (4,)))
     z = graph.conv_backward_data(dy, w, (2, 4, 7), stride=2, name="dgrad")
     graph.output(graph.batch_norm_training(z, scale, scale, name="norm")[0])
-    assert steps(graph) == ["dgrad norm"]
+    assert step_names(graph) == ["dgrad norm"]
     assert_runs_like_pytorch(graph, CPU, 1e-12)
 
 

@@ -16,16 +16,20 @@ def first_of_each_solver(problem, target=None):
     return list({candidate.solver: candidate for candidate in reversed(runnable)}.values())
 
 
-def verify_each_solver(text, device):
-    problem = Problem.parse(text)
-    assert Problem.parse(str(problem)) == problem
-    verifier = Verifier(problem, device, None if device.type == "cuda" else 0)
-    for candidate in first_of_each_solver(problem):
+def verify_candidates(problem, candidates, device, repeats=None):
+    verifier = Verifier(problem, device, repeats)
+    for candidate in candidates:
         try:
             verifier.check(Plan(problem, candidate, device))
         except Exception as error:
             error.add_note(f"{problem}: {candidate}")
             raise
+
+
+def verify_each_solver(text, device):
+    problem = Problem.parse(text)
+    assert Problem.parse(str(problem)) == problem
+    verify_candidates(problem, first_of_each_solver(problem), device, None if device.type == "cuda" else 0)
 
 
 def sample_inputs(problem, device):

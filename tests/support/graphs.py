@@ -20,6 +20,10 @@ def conv_bias_relu(dtype=torch.float16):
     return graph
 
 
+def step_names(graph):
+    return [" ".join(step.nodes) for step in graph.explain("sm_90")]
+
+
 def written_uids(graph):
     return [uid for node in json.loads(graph.to_json())["nodes"] for uid in outputs_of(node).values()]
 

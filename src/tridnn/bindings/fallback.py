@@ -49,7 +49,7 @@ def fall_back(pytorch: Callable[[], R], name: str, arguments: object, refusal: T
 
     Unless the call is known to be valid, PyTorch goes first. So an invalid one gets its message, also under `strict`.
     """
-    tensors, layers = _tensors_in(arguments), getattr(refusal, "layers", ())
+    tensors, layers = compat.tensors_in(arguments), getattr(refusal, "layers", ())
     details = (str(refusal), getattr(refusal, "needs_atomics", False), (x := tensors[0]).is_cuda)
     for layer in layers:
         count_fallback(layer, *details)
@@ -58,19 +58,15 @@ def fall_back(pytorch: Callable[[], R], name: str, arguments: object, refusal: T
     for layer in () if layers else plain_layers(name, arguments):
         count_fallback(layer, *details)
     if current_env().options.check_numerics and not (compat.is_transforming() or is_capturing(x.device)):
-        outputs = [each for each in compat.tree_leaves(result) if isinstance(each, Tensor) and compat.is_plain(each)]
+        outputs = [each for each in compat.tensors_in(result) if compat.is_plain(each)]
         if made := first_not_finite(("an output", each) for each in outputs):
             raise NumericsError(f"`{name}`, which was left to PyTorch, made {made}")
     return result
 
 
-def _tensors_in(arguments: object) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
-
-
 def plain_layers(name: str, arguments: object) -> list[str]:
     """What to count for a call that has no problem string. An empty batch computes nothing, so breaks no promise."""
-    tensors = _tensors_in(arguments)
+    tensors = compat.tensors_in(arguments)
     shapes = ["x".join(map(str, tensor.shape)) for tensor in tensors if not tensor.is_nested]
     return [" ".join([name, str(tensors[0].dtype).removeprefix("torch."), *shapes])] if tensors[0].numel() else []
 

@@ -133,8 +133,7 @@ class _Recorder:
 def _readable(tensors: object) -> list[Tensor]:
     if compat.is_transforming():
         return []
-    leaves = (each for each in compat.tree_leaves(tensors) if isinstance(each, Tensor))
-    plain = (each for each in leaves if not nn.parameter.is_lazy(each) and compat.is_plain(each))
+    plain = (each for each in compat.tensors_in(tensors) if not nn.parameter.is_lazy(each) and compat.is_plain(each))
     return [each for each in plain if not (each.is_quantized or is_capturing(each.device))]
 
 

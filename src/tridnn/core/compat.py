@@ -28,6 +28,11 @@ __all__ = ["ConvNd", "enable_single_level_autograd_function", "is_fake", "tree_l
 F = TypeVar("F", bound=Callable[..., object])
 _C: Any = torch._C
 
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 # Switches
 
 

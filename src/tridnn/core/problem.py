@@ -112,6 +112,9 @@ class Problem(ABC):
         """Each primitive's problem class, by the first word of its problem string."""
         return {kind.primitive: kind for kind in Problem.__subclasses__()}
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self}>"
+
     @staticmethod
     def parse(text: str) -> Problem:
         kinds = Problem.kinds()

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tridnn.bindings.entries import Route
 from tridnn.bindings.launch import Call, recorder
@@ -104,7 +103,7 @@ class Site:
                 results.append((tensor.shape, tensor.stride(), tensor.dtype))
             else:
                 return None
-        given = [id(leaf) for leaf in compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        given = [*map(id, compat.tensors_in(arguments))]
         if not call.program.is_replayable or any(t is not None and given.count(id(t)) != 1 for t in call.tensors):
             return None
         tensors = [-1 if tensor is None else given.index(id(tensor)) for tensor in call.tensors]

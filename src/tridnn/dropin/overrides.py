@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
-from torch import Tensor
 
 from tridnn.bindings.deferring import ours_or_stand_in
 from tridnn.bindings.entries import AUTOGRAD_KEYS, BACKEND_KEYS, ROUTES, Route
@@ -156,7 +155,7 @@ def _tagging(site: Site, keyset: torch.DispatchKeySet, *arguments: object) -> ob
         site.learn_to_pass()
         return site.pytorch.call_boxed(keyset, *arguments)
     result = site.pytorch.call_boxed(keyset, *arguments)
-    for tensor in [each for each in compat.tree_leaves(result) if isinstance(each, Tensor)][:1]:
+    for tensor in compat.tensors_in(result)[:1]:
         scopes.tag(tensor)
     return result
 

@@ -30,14 +30,14 @@ def prepare(model: nn.Module, /, *example_inputs: object, **keywords: object) ->
         raise InvalidArgumentError(f"prepare takes a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, DistributedDataParallel):  # it would expect a step of all ranks
         model = model.module
-    tensors = [*model.parameters(), *model.buffers(), *_tensors_in((example_inputs, keywords))]
+    tensors = [*model.parameters(), *model.buffers(), *compat.tensors_in((example_inputs, keywords))]
     if any(map(is_lazy, tensors)):
         raise InvalidArgumentError("the model has lazy layers, which its first call changes: make that call first")
     # The backward pass stays on this thread, so that no other thread's calls are taken for the rehearsal.
     with _restoring(model, tensors), _same_random_state(tensors), torch.autograd.set_multithreading_enabled(False):
         caller.is_preparing = True
         try:
-            outputs = [each for each in _tensors_in(model(*example_inputs, **keywords)) if each.requires_grad]
+            outputs = [each for each in compat.tensors_in(model(*example_inputs, **keywords)) if each.requires_grad]
             if outputs and (inputs := [each for each in tensors if each.requires_grad]):
                 torch.autograd.grad(outputs, inputs, [torch.ones_like(each) for each in outputs], allow_unused=True)
         finally:
@@ -45,10 +45,6 @@ def prepare(model: nn.Module, /, *example_inputs: object, **keywords: object) ->
     with _same_random_state(()):  # rich draws numbers too
         _show_progress()
     wait()
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 @contextmanager

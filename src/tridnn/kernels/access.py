@@ -35,6 +35,12 @@ def write(tensor: Strided, index: tl.tuple, value: tl.tensor, mask: tl.tensor) -
 
 
 @triton.jit
+def square_root(value: tl.tensor) -> Any:
+    """Rounded to nearest, which Triton's own fp32 root is not."""
+    return tl.sqrt(value) if value.dtype == tl.float64 else tl.sqrt_rn(value)
+
+
+@triton.jit
 def divide(dividend: tl.tensor, divisor: tl.tensor) -> Any:
     """Rounded to nearest, which Triton's own fp32 quotient is not."""
     if dividend.dtype == tl.float64:

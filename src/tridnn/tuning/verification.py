@@ -107,13 +107,12 @@ class _TestCase:
 
     def compare(self, outputs: dict[str, Tensor]) -> None:
         for (name, found), (least, greatest) in zip(outputs.items(), self._bounds, strict=True):
-            is_poison = _bits(found) == -1
             if found.dtype in EIGHT_BIT_NAMES:  # PyTorch does not compare fp8
                 found, least, greatest = found.float(), least.float(), greatest.float()
             wrong = ~((least <= found) & (found <= greatest))
             if not wrong.any():
                 continue
-            unwritten = wrong & is_poison
+            unwritten = wrong & (_bits(outputs[name]) == -1)
             if unwritten.any():
                 where, _ = _locate(name, unwritten)
                 raise VerificationError(f"unwritten, or made of memory that it never wrote: {where}")

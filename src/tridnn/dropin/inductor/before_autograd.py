@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from tridnn.core.compat import tensors_in
 from tridnn.core.epilogue import Activation
 from tridnn.dropin.activations import ACTIVATIONS, activation_layer, is_activation
 from tridnn.dropin.inductor import compat
@@ -155,7 +156,7 @@ def _may_run_at(chain: Chain[fx.Node], later: fx.Node) -> bool:
     operands = [_value(each) for node in chain.nodes for each in node.all_input_nodes]
     node = chain.nodes[-1].next
     while node is not later:
-        given = [each for each in compat.tree_leaves([*map(_value, node.all_input_nodes)]) if isinstance(each, Tensor)]
+        given = tensors_in([*map(_value, node.all_input_nodes)])
         is_inert = isinstance(_value(node), Tensor | torch.SymInt | torch.Size) or node.target is compat.log_api_usage
         if not is_inert or not all(map(compat.has_own_memory, given)):
             return False

@@ -17,9 +17,8 @@ from torch._inductor.pattern_matcher import stable_topological_sort as sort_topo
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
-from torch.utils._pytree import tree_leaves
 
-__all__ = ["CustomGraphPass", "config", "sort_topologically", "tree_leaves"]
+__all__ = ["CustomGraphPass", "config", "sort_topologically"]
 
 log_api_usage = torch._C._log_api_usage_once  # torchvision's operators leave it in the graph
 

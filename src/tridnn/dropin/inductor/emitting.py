@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from tridnn.bindings import launch
 from tridnn.bindings.op import Meta
+from tridnn.core.compat import tensors_in
 from tridnn.core.errors import TridnnError
 from tridnn.core.options import current_env
 from tridnn.dropin.inductor import compat
@@ -71,7 +72,7 @@ def emit(graph: fx.Graph, calls: Sequence[Call]) -> None:
 
 def _strides_are_hidden(graph: fx.Graph) -> bool:
     """Whether intermediate results may take other strides. Inductor restores those of the graph's outputs."""
-    values = (each for node in graph.nodes for each in compat.tree_leaves(fake(node)) if isinstance(each, Tensor))
+    values = (each for node in graph.nodes for each in tensors_in(fake(node)))
     # The backward graph learns of the new strides of saved tensors as numbers.
     are_static = all(map(has_static_strides, values))
     return are_static and compat.restores_output_strides(graph) and not any(map(_reads_strides, graph.nodes))

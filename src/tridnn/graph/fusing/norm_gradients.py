@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tridnn.core.epilogue import Activation
+from tridnn.graph.fusing.epilogues import other_operand
 from tridnn.graph.fusing.uses import Uses
 from tridnn.ir.nodes.batch_norm import BackwardNode, InferenceNode, TrainingNode
 from tridnn.ir.nodes.node import Node
@@ -36,7 +37,7 @@ def _with_activation(node: BackwardNode, uses: Uses) -> BackwardNode | None:
     *adds, norm = forward
     inputs, outputs = {**node.inputs, "dy": gradient.inputs["in_0"], "bias": norm.inputs["bias"]}, dict(node.outputs)
     for add in adds:
-        inputs["residual"] = add.inputs["in_1" if add.inputs["in_0"] == norm.result else "in_0"]
+        inputs["residual"] = other_operand(add, norm, tensors).uid
     if not uses.is_private(dz):  # it is also the residual's gradient, which the kernels can write
         if not adds or uses.is_read_before(dz, node) or uses.readers[dz].count(node) > 1:
             return None

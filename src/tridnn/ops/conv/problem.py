@@ -284,9 +284,6 @@ class ConvProblem(Problem):
         words += [f"{name}={value}" for name, value in settings.items() if value != _DEFAULTS[name]]
         return " ".join(words + [flag for flag in _FLAGS if getattr(geometry, flag)])
 
-    def __repr__(self) -> str:
-        return f"<ConvProblem {self}>"
-
 
 def unsupported_dtype(name: str, dtype: torch.dtype) -> UnsupportedError:
     return UnsupportedError(f"{name} has dtype {dtype}; convolution takes {', '.join(DTYPES)}")

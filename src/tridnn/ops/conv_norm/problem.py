@@ -91,6 +91,3 @@ class ConvNormProblem(Problem):
 
     def __str__(self) -> str:
         return f"{self.primitive}{str(self.conv).removeprefix(ConvProblem.primitive)} {self.norm}"
-
-    def __repr__(self) -> str:
-        return f"<ConvNormProblem {self}>"

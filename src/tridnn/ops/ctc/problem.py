@@ -94,6 +94,3 @@ class CtcProblem(Problem):
         settings = {"labels": self.labels} | ({"blank": self.blank} if self.blank else {})
         kind = "zero_infinity" if self.zero_infinity else "plain"
         return f"{self.primitive} {ProblemString(self.direction, kind, {'x': self.x}, settings)}"
-
-    def __repr__(self) -> str:
-        return f"<CtcProblem {self}>"

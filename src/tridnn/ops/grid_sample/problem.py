@@ -117,9 +117,6 @@ class GridSampleProblem(Problem):
         settings = {name: value for name in usual if (value := getattr(self, name)) != usual[name]}
         return f"{self.primitive} {ProblemString(self.direction, self.mode, tensors, settings)}"
 
-    def __repr__(self) -> str:
-        return f"<GridSampleProblem {self}>"
-
 
 def _output(x: TensorSpec, grid: TensorSpec) -> TensorSpec:
     return TensorSpec.dense(output_shape(x.shape, grid.shape), x.dtype)

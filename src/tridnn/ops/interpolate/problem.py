@@ -119,6 +119,3 @@ class InterpolateProblem(Problem):
         values = (is_usual and self.y.shape[2:], factors, align_corners, antialias)
         settings = {name: value for name, value in zip(_READERS, values, strict=True) if value}
         return f"{self.primitive} {ProblemString(self.direction, mode, tensors, settings)}"
-
-    def __repr__(self) -> str:
-        return f"<InterpolateProblem {self}>"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tridnn.kernels.access import divide, read, write
+from tridnn.kernels.access import divide, read, square_root, write
 from tridnn.kernels.epilogue import add_two_terms
 from tridnn.kernels.indexing import Strided, cdiv
 from tridnn.kernels.pdl import pdl_wait
@@ -202,9 +202,7 @@ def _online_moments(x: Strided, row: tl.tensor, RMS: tl.constexpr, params: RowPa
 @triton.jit
 def _rstd(variance: tl.tensor, eps: tl.tuple) -> Any:
     total = variance + add_two_terms(eps, variance)
-    return divide(
-        tl.full(total.shape, 1, total.dtype), tl.sqrt(total) if total.dtype == tl.float64 else tl.sqrt_rn(total)
-    )
+    return divide(tl.full(total.shape, 1, total.dtype), square_root(total))
 
 
 @triton.jit

@@ -122,6 +122,3 @@ class LayerNormProblem(Problem):
         usual = self.x.densified()
         tensors = {name: spec for name, spec in self.operands if name not in ("y", "dy") or spec != usual}
         return f"{self.primitive} {ProblemString(self.direction, 'rms' if self.rms else 'plain', tensors, {})}"
-
-    def __repr__(self) -> str:
-        return f"<LayerNormProblem {self}>"

@@ -94,6 +94,3 @@ class LrnProblem(Problem):
         }
         text = ProblemString(self.direction, "cross_channel", {"x": self.x} | others, {"size": self.size})
         return f"{self.primitive} {text}"
-
-    def __repr__(self) -> str:
-        return f"<LrnProblem {self}>"

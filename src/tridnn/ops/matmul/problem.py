@@ -120,9 +120,6 @@ class MatmulProblem(Problem):
         words += [f"{name}={spec.text(self.a.dtype)}" for name, spec in tensors.items()]
         return " ".join(words + [f"activation={self.epilogue.activation}"] * (self.epilogue.activation != Activation()))
 
-    def __repr__(self) -> str:
-        return f"<MatmulProblem {self}>"
-
 
 def _usual_result(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     return TensorSpec.dense(product_shape(a.shape, b.shape), a.dtype)

@@ -110,9 +110,6 @@ class NllProblem(Problem):
         settings = {"ignore_index": self.ignore_index} if self.ignore_index != -100 else {}
         return f"{self.primitive} {ProblemString(self.direction, self.reduction, tensors, settings)}"
 
-    def __repr__(self) -> str:
-        return f"<NllProblem {self}>"
-
 
 def _target_of(x: TensorSpec) -> TensorSpec:
     return TensorSpec.dense(x.shape[:1] + x.shape[2:], torch.int64)

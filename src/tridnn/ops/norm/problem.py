@@ -231,9 +231,6 @@ class NormProblem(Problem):
         implied = ("dy", "mask") if self.layer.statistics == "running" else ("dy", "mask", "mean", "invstd")
         return {name: spec for name, spec in self.operands if name not in implied}
 
-    def __repr__(self) -> str:
-        return f"<NormProblem {self}>"
-
 
 def _mask_spec(x: TensorSpec) -> TensorSpec:
     return TensorSpec.dense(mask_shape(x.shape), torch.uint8, channels_last=True)

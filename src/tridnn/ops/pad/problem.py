@@ -116,6 +116,3 @@ class PadProblem(Problem):
     def __str__(self) -> str:
         tensors = {"x": self.x} if self.y == self.x.densified(self.y.shape) else {"x": self.x, "y": self.y}
         return f"{self.primitive} {ProblemString(self.direction, self.mode, tensors, {'padding': self.padding})}"
-
-    def __repr__(self) -> str:
-        return f"<PadProblem {self}>"

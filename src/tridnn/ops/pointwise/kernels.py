@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tridnn.kernels.access import square_root
 from tridnn.kernels.activations import DeviceActivation, activate, activation_gradient
 from tridnn.kernels.indexing import Strided, address, unravel
 from tridnn.kernels.pdl import pdl_wait
@@ -85,9 +86,9 @@ def _unary(a: tl.tensor, OPERATION: tl.constexpr) -> Any:
     elif OPERATION == "log":
         value = tl.log(a)
     elif OPERATION == "sqrt":
-        value = _sqrt(a)
+        value = square_root(a)
     elif OPERATION == "rsqrt":
-        value = _divide(1.0, _sqrt(a))
+        value = _divide(1.0, square_root(a))
     elif OPERATION == "reciprocal":
         value = _divide(1.0, a)
     elif OPERATION == "erf":
@@ -143,8 +144,3 @@ def _binary(a: tl.tensor, b: tl.tensor, OPERATION: tl.constexpr) -> Any:
 @triton.jit
 def _divide(a: tl.tensor, b: tl.tensor) -> Any:
     return a / b if b.dtype == tl.float64 else tl.div_rn(a, b)
-
-
-@triton.jit
-def _sqrt(a: tl.tensor) -> Any:
-    return tl.sqrt(a) if a.dtype == tl.float64 else tl.sqrt_rn(a)

@@ -163,9 +163,6 @@ class PointwiseProblem(Problem):
         precision = " precision=fp64" * self.double
         return f"{self.primitive} {self.direction} {DTYPE_NAMES[dtype]} {self.function} {tensors}{precision}"
 
-    def __repr__(self) -> str:
-        return f"<PointwiseProblem {self}>"
-
 
 def _parsed(function: Function) -> Function:
     if not isinstance(function, str) or function in ARITY:

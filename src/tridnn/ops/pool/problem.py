@@ -122,6 +122,3 @@ class PoolProblem(Problem):
         if self.indices and self.indices.dtype != torch.int64:
             tensors["argmax"] = self.indices
         return f"{self.primitive} {ProblemString(self.direction, window.mode, tensors, settings)}"
-
-    def __repr__(self) -> str:
-        return f"<PoolProblem {self}>"

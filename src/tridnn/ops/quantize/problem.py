@@ -58,6 +58,3 @@ class QuantizeProblem(Problem):
         return (
             f"{self.primitive} {ProblemString(self.direction, EIGHT_BIT_NAMES[self.result_dtype], {'x': self.x}, {})}"
         )
-
-    def __repr__(self) -> str:
-        return f"<QuantizeProblem {self}>"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tridnn.kernels.access import divide, read, write
+from tridnn.kernels.access import divide, read, square_root, write
 from tridnn.kernels.indexing import Strided, unravel
 from tridnn.kernels.pdl import pdl_wait
 from tridnn.kernels.reductions import sum_columns
@@ -58,7 +58,7 @@ def reduce(
     if reducer.FINISH == "mean":
         total = divide(total, count)
     elif reducer.FINISH == "sqrt":
-        total = tl.sqrt(total) if DOUBLE else tl.sqrt_rn(total)
+        total = square_root(total)
     write(y, row + (split,), total, is_row)
 
 

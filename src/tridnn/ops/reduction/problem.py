@@ -92,6 +92,3 @@ class ReductionProblem(Problem):
 
     def __str__(self) -> str:
         return f"{self.primitive} {ProblemString(self.direction, self.mode, {'x': self.x, 'y': self.y}, {})}"
-
-    def __repr__(self) -> str:
-        return f"<ReductionProblem {self}>"

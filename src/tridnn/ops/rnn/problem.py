@@ -216,6 +216,3 @@ class RnnProblem(Problem):
         flags = (bidirectional, not bias, skip_input, self.separate_weights)
         words += [flag for flag, is_set in zip(_FLAGS, flags, strict=True) if is_set]
         return " ".join(words)
-
-    def __repr__(self) -> str:
-        return f"<RnnProblem {self}>"

@@ -94,6 +94,3 @@ class SoftmaxProblem(Problem):
         tensors = {name: spec for name in usual if (spec := getattr(self, name)) and spec != usual[name]}
         kind = "log" if self.log else "plain"
         return f"{self.primitive} {ProblemString(self.direction, kind, tensors, {'dim': self.dim})}"
-
-    def __repr__(self) -> str:
-        return f"<SoftmaxProblem {self}>"

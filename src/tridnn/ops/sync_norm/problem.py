@@ -106,9 +106,6 @@ class SyncNormProblem(Problem):
         settings = {"ranks": self.ranks} if self.ranks > 1 else {}
         return f"{self.primitive} {ProblemString(self.direction, 'batch', tensors, settings)}"
 
-    def __repr__(self) -> str:
-        return f"<SyncNormProblem {self}>"
-
 
 def _per_channel(x: TensorSpec) -> TensorSpec:
     """It may lie anywhere: SyncBatchNorm cuts these from the buffer that it exchanged."""
