@@ -151,7 +151,7 @@ def sampled(x):
     return functional.grid_sample(x, x.detach().tanh(), align_corners=False)
 
 
-@pytest.mark.parametrize("function", [ctc, nll, sampled, torch.nn.AdaptiveMaxPool2d(1)])
+@pytest.mark.parametrize("function", [ctc, nll, sampled])
 def test_pytorch_keeps_what_it_may_do_quicker_until_a_promise_asks_for_ours(function, device):
     x = torch.randn(1, 2, 2, 2, device=device, requires_grad=True)
     expected = torch.autograd.grad(function(x).sum(), x)

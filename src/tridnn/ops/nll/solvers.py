@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridnn.core.integers import cdiv, power_of_two
+from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
@@ -25,7 +25,8 @@ from tridnn.kernels.reductions import fold_columns
 from tridnn.ops.nll.problem import NllProblem
 
 _PARTIALS_BLOCK = tl.constexpr(1024)
-_CLASSES_PER_PROGRAM = tl.constexpr(256)
+_MOST_CLASSES = 256  # of one program
+_PROGRAMS_PER_SM = 8
 
 
 class Labels(NamedTuple):
@@ -76,10 +77,16 @@ def nll_reduce(
 
 @triton.jit
 def nll_backward(
-    dy: Strided, labels: Labels, total_weight: tl.tensor, dx: Strided, first_program: tl.tensor, BLOCK_C: tl.constexpr
+    dy: Strided,
+    labels: Labels,
+    total_weight: tl.tensor,
+    dx: Strided,
+    run: tl.tensor,
+    first_program: tl.tensor,
+    BLOCK_C: tl.constexpr,
 ) -> None:
-    """Writes all of dx, zeros included. A program owns BLOCK_P pixels of up to CLASSES_PER_PROGRAM classes."""
-    program, groups = first_program + tl.program_id(0), tl.cdiv(labels.classes, _CLASSES_PER_PROGRAM)
+    """Writes all of dx, zeros included. A program owns BLOCK_P pixels of up to `run` classes."""
+    program, groups = first_program + tl.program_id(0), tl.cdiv(labels.classes, run)
     pdl_wait(labels.PDL)
     pixel, is_pixel, target, is_class, weight = _read_labels(labels, program // groups)
     grad = read(dy, pixel, is_pixel, labels.DOUBLE)
@@ -88,9 +95,9 @@ def nll_backward(
     at_target = (-weight * grad).to(dx.base.dtype.element_ty)[None, :]
     elsewhere = tl.where(is_class, 0.0, weight).to(dx.base.dtype.element_ty)[None, :]
     target = tl.where(is_class, target, -1)[None, :]
-    first = program % groups * _CLASSES_PER_PROGRAM
+    first = program % groups * run
     rows = pointers(dx, (first,) + pixel)[None, :]
-    for start in range(first, tl.minimum(first + _CLASSES_PER_PROGRAM, labels.classes), BLOCK_C):
+    for start in range(first, tl.minimum(first + run, labels.classes), BLOCK_C):
         each_class = start + tl.arange(0, BLOCK_C)[:, None]
         values, mask = tl.where(each_class == target, at_target, elsewhere), each_class < labels.classes
         tl.store(rows + (each_class - first) * dx.strides[0], values, is_pixel[None, :] & mask)
@@ -165,8 +172,15 @@ class Pixels:
         x_argument, y_argument = (strided(view, int64_index, vector) for view in (x, each_y))
         shared = {"labels": labels, "total_weight": total}
         if not is_forward:
-            arguments = shared | {"dy": y_argument, "dx": x_argument, "BLOCK_C": config.block_c}
-            launch = Launch(nll_backward, (blocks * cdiv(classes, _CLASSES_PER_PROGRAM.value),), arguments, pdl=pdl)
+            groups = cdiv(_PROGRAMS_PER_SM * target.multiprocessors, blocks)
+            run = min(round_up(cdiv(classes, groups), config.block_c), _MOST_CLASSES)
+            arguments = shared | {
+                "dy": y_argument,
+                "dx": x_argument,
+                "run": Integer(run, config.block_c),
+                "BLOCK_C": config.block_c,
+            }
+            launch = Launch(nll_backward, (blocks * cdiv(classes, run),), arguments, pdl=pdl)
             return Schedule(chunked(launch, target, many), order=None)
         partials = None if y.shape else View.scratch("partials", (blocks, 2), accumulator_dtype(x.dtype))
         arguments = shared | {"x": x_argument, "y": y_argument, "partials": partials}

@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from tridnn.bindings.dispatcher import is_ours
 from tridnn.bindings.entries import memoized, overrides, public
-from tridnn.bindings.yielding import leave_to_pytorch_unless_promised
 from tridnn.core.errors import InvalidArgumentError
 from tridnn.core.numbers import as_integer, as_integers
 from tridnn.ops.pool.op import BACKWARD, FORWARD, KEEP, BackwardInputs, Inputs, Pool
@@ -210,11 +209,6 @@ def _aten_adaptive_max(rank: int, x: Tensor, size: Sequence[int]) -> object:
     return _aten_forward(partial(_adaptive_max, rank), x, size)
 
 
-def _aten_adaptive_max_backward(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> object:
-    leave_to_pytorch_unless_promised()
-    return _aten_backward(partial(_adaptive_max, rank), dy, x, indices)
-
-
 def _override(operator: str, attrs: Callable[..., Pool]) -> None:
     overrides(operator)(partial(_aten_forward, attrs))
     overrides(f"{operator}_backward")(partial(_aten_backward, attrs))
@@ -225,4 +219,4 @@ for _rank in (2, 3):  # PyTorch makes 1-D pooling 2-D
     _override(f"avg_pool{_rank}d", partial(_average, _rank))
     _override(f"_adaptive_avg_pool{_rank}d", partial(_adaptive, _rank))
     overrides(f"adaptive_max_pool{_rank}d")(partial(_aten_adaptive_max, _rank))
-    overrides(f"adaptive_max_pool{_rank}d_backward")(partial(_aten_adaptive_max_backward, _rank))
+    overrides(f"adaptive_max_pool{_rank}d_backward")(partial(_aten_backward, partial(_adaptive_max, _rank)))

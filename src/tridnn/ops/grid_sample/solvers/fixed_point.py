@@ -34,14 +34,6 @@ def fixed_one(points: int) -> float:
 
 
 @triton.jit
-def clear(words: tl.tensor, count: tl.tensor, first_program: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
-    """A program zeroes BLOCK words."""
-    place = (first_program + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
-    pdl_wait(PDL)
-    tl.store(words + place, 0, place < count)
-
-
-@triton.jit
 def find_ranges(
     dy: Strided,
     shape: tl.tuple,

@@ -11,11 +11,12 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
+from tridnn.kernels.clearing import clear
 from tridnn.kernels.indexing import hinted, needs_int64_index, strided
 from tridnn.kernels.merging import merged, widest_vector
 from tridnn.kernels.pdl import supports_pdl
 from tridnn.ops.grid_sample.problem import MODES, GridSampleProblem
-from tridnn.ops.grid_sample.solvers.fixed_point import FixedPoint, clear, find_ranges, fixed_one, to_floating_point
+from tridnn.ops.grid_sample.solvers.fixed_point import FixedPoint, find_ranges, fixed_one, to_floating_point
 from tridnn.ops.grid_sample.solvers.kernels import grid_sample_backward, grid_sample_forward, scatter_non_finite
 from tridnn.ops.grid_sample.solvers.taps import Geometry
 
@@ -88,7 +89,9 @@ class Points:
         launch = Launch(grid_sample_backward, programs, arguments, config.warps, pdl=pdl)
         if problem.direction == "backward_grid":
             return Schedule(chunked(launch, target), order=config.block_c)
-        return Schedule(_scattering(problem, target, launch, points, int64_index), config.block_c, [words])
+        return Schedule(
+            _scattering(problem, target, launch, points, int64_index, config.block_c >= 4), config.block_c, [words]
+        )
 
 
 def _count(value: int) -> Integer:
@@ -103,17 +106,16 @@ def _words(problem: GridSampleProblem) -> View:
 
 
 def _scattering(
-    problem: GridSampleProblem, target: Target, backward: Launch, points: int, int64_index: bool
+    problem: GridSampleProblem, target: Target, backward: Launch, points: int, int64_index: bool, sums_last: bool
 ) -> list[Launch]:
-    """The launches that give dx. The sums have the memory format of x, so that a warp's additions coalesce."""
+    """The launches that give dx. The sums are channels-last where a tile has several, so that additions coalesce."""
     x, words, pdl = problem.x, _words(problem), supports_pdl(target)
-    samples, sums = x.shape[0], View.scratch(words.buffer, x.shape, words.dtype, x.channels_last)
+    samples, sums = x.shape[0], View.scratch(words.buffer, x.shape, words.dtype, x.channels_last or sums_last)
     low_words, is_double = Integer(x.numel, int64_index=int64_index), Constant(x.dtype == torch.float64)
     ranges = replace(words.narrow(0, words.numel - 2 * samples, 2 * samples), aligned=False)
     fixed = FixedPoint(strided(sums, int64_index, 1), low_words, ranges, fixed_one(points), is_double)
-    clearing = {"words": words, "count": hinted(words.numel, 2, int64_index), "BLOCK": _TILE, "PDL": pdl}
     return [
-        *chunked(Launch(clear, (cdiv(words.numel, _TILE),), clearing, pdl=pdl), target, int64_index),
+        *clear(words, target),
         *chunked(_finding_ranges(problem.view("dy"), fixed, int64_index, pdl), target),
         *chunked(replace(backward, arguments={**backward.arguments, "fixed": fixed}), target),
         *chunked(_placing_non_finite(backward, fixed, samples, points), target),

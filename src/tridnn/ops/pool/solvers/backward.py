@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 
 from tridnn.core.integers import cdiv
-from tridnn.core.schedule import Constant, Schedule
+from tridnn.core.schedule import Constant, Launch, Schedule
 from tridnn.core.target import Target
+from tridnn.kernels.clearing import clear
 from tridnn.kernels.division import divisor
 from tridnn.kernels.merging import widest_vector
 from tridnn.ops.pool.problem import PoolProblem
@@ -23,6 +24,8 @@ from tridnn.ops.pool.solvers.launches import (
     window_tiles,
 )
 from tridnn.ops.pool.window import Window
+
+_SPARSE = 8  # pixels to a window: from there on, clearing dx and placing the maxima is the quicker
 
 
 class GlobalAverage:
@@ -101,14 +104,39 @@ class GatherWindows:
         return position_tiles(problem, (2048, 1024))
 
     def schedule(self, problem: PoolProblem, target: Target, config: PoolConfig) -> Schedule:
-        window, image = simplified_window(problem), problem.x.shape[2:]
-        if window.is_adaptive:
-            windows_per_pixel, spacing = [*map(max_adaptive_taps, window.size, image)], image
-        else:
-            windows_per_pixel, spacing = [*map(cdiv, window.extents, window.stride)], window.stride
-        taps, divisors = tap_loop(windows_per_pixel), tuple(divisor(n, uses_int64_index(problem)) for n in spacing)
-        launches = pool_launches(pool_backward, problem, target, config, image, taps=taps, spacing=divisors)
-        return Schedule(launches, self.name)
+        return Schedule(_gather(problem, target, config, maxima_only=False), self.name)
+
+
+class GatherMaxima:
+    """The gradient of a maximum over large windows, which is nearly all zeros. A thread computes one of the rest."""
+
+    name = "gather_maxima"
+    version = 1
+
+    def refusal(self, problem: PoolProblem, target: Target) -> str | None:
+        if problem.window.mode != "max" or problem.x.numel < _SPARSE * problem.y.numel:
+            return f"it is for max pooling that keeps one pixel in {_SPARSE}, or fewer"
+        return "dx has gaps" if problem.x.span > problem.x.numel else None
+
+    def configs(self, problem: PoolProblem, target: Target) -> list[PoolConfig]:
+        return position_tiles(problem, (128, 256))
+
+    def schedule(self, problem: PoolProblem, target: Target, config: PoolConfig) -> Schedule:
+        launches = _gather(problem, target, config, maxima_only=True)
+        return Schedule([*clear(problem.view("dx"), target), *launches], GatherWindows.name)
+
+
+def _gather(problem: PoolProblem, target: Target, config: PoolConfig, maxima_only: bool) -> list[Launch]:
+    window, image = simplified_window(problem), problem.x.shape[2:]
+    if window.is_adaptive:
+        windows_per_pixel, spacing = [*map(max_adaptive_taps, window.size, image)], image
+    else:
+        windows_per_pixel, spacing = [*map(cdiv, window.extents, window.stride)], window.stride
+    taps, divisors = tap_loop(windows_per_pixel), tuple(divisor(n, uses_int64_index(problem)) for n in spacing)
+    positions = problem.y.shape[2:] if maxima_only else image
+    return pool_launches(
+        pool_backward, problem, target, config, positions, taps=taps, spacing=divisors, MAXIMA_ONLY=maxima_only
+    )
 
 
 def _cell_windows(window: Window) -> list[range]:

@@ -82,12 +82,19 @@ def pool_backward(
     taps: TapLoop,
     spacing: tl.tuple,
     first_program: tl.tensor,
+    MAXIMA_ONLY: tl.constexpr,
 ) -> None:
     """The gradient of any pooling. A program owns a tile of dx, and loops over the windows that may cover a pixel.
 
     `spacing` holds Divisors: the strides, or for adaptive pooling the input's sizes.
+    With MAXIMA_ONLY it owns a tile of windows, and computes the pixel that each chose. Two that agree store one value.
     """
     nc, pixel, mask = tile_index(first_program, grid, params)
+    pdl_wait(params.PDL)
+    if MAXIMA_ONLY:
+        chosen = tl.load(image_at(indices, nc, pixel).base, mask, 0).to(pixel[0].dtype)
+        pixel = unravel(chosen, params.in_shape)
+        mask = mask & (chosen >= 0) & (pixel[0] < params.in_shape[0])
     first_out = ()  # type: Any
     for axis in tl.static_range(len(pixel)):
         if params.ADAPTIVE:
@@ -96,7 +103,6 @@ def pool_backward(
             last_out = quotient(pixel[axis] + params.padding[axis], spacing[axis])
         first_out = first_out + (last_out - taps.shape[axis] + 1,)
     acc = full_tile(nc, 0, params)
-    pdl_wait(params.PDL)
     for iteration in range(taps.iterations):
         for i in tl.static_range(taps.UNROLL):
             out = _add(first_out, unravel(iteration * taps.UNROLL + i, taps.shape))
