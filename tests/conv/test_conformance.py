@@ -59,8 +59,16 @@ def test_tma_solvers_over_a_model_of_tma(layer, direction, monkeypatch):
     verify_candidates(problem, by_split.values(), CPU, repeats=0)
 
 
-def has_tail(config):
-    return config.unsplit > 0
+def streams(config):
+    return config.stream_k
+
+
+def has_halo(config):
+    return config.halo
+
+
+def streams_with_halo(config):
+    return config.stream_k and config.halo
 
 
 def has_blocks(config):
@@ -70,10 +78,18 @@ def has_blocks(config):
 
 # What only large problems choose: a layer and a direction, and the configs to run.
 RARE_CONFIGS = [
-    ("bf16 x=1x128x8x8:last w=448x128x1x1:last bias=448 residual=1x448x8x8:last", "forward", has_tail),
-    ("bf16 x=1x128x9x5 w=448x128x2x1 bias=448", "forward", has_tail),
-    ("bf16 x=4x128x8x14:last w=64x128x1x7:last", "backward_weights", has_tail),
-    ("fp16 x=4x128x8x14 w=56x128x1x7", "backward_weights", has_tail),
+    ("bf16 x=1x192x8x8:last w=896x192x1x1:last bias=896 residual=1x896x8x8:last", "forward", streams),
+    ("bf16 x=1x128x9x5 w=896x128x2x1 bias=896", "forward", streams),
+    ("bf16 x=128x64x2x4:last w=128x64x3x3:last padding=1", "forward", streams),
+    ("bf16 x=32x128x7x8:last w=128x128x1x1:last stride=2", "backward_data", streams),
+    ("bf16 x=3x128x7x9:last w=128x128x3x3:last padding=1 bias=128 residual=3x128x7x9:last", "forward", has_halo),
+    ("fp16 x=2x72x9x8 w=128x72x5x2 padding=2,0", "backward_data", has_halo),
+    ("tf32 x=2x40x3x9:last w=72x40x1x4:last padding=0,3 dilation=1,2", "forward", has_halo),
+    ("bf16 x=1x32x5x3x4:last w=128x32x3x2x1:last padding=1 stride=1,2,1", "forward", has_halo),
+    ("bf16 x=1x32x66x64:last w=32x32x3x3:last padding=1", "forward", has_halo),
+    ("bf16 x=7x128x16x8:last w=128x128x3x2:last padding=1,0", "backward_data", streams_with_halo),
+    ("bf16 x=4x256x4x14:last w=64x256x1x7:last", "backward_weights", streams),
+    ("fp16 x=4x256x4x14 w=56x256x1x7", "backward_weights", streams),
     ("bf16 x=1x64x5x7:last w=64x64x3x3:last padding=1 bias=64", "forward", has_blocks),
     ("bf16 x=1x128x4x6:last w=128x32x3x3:last padding=1 groups=4 bias=128", "forward", has_blocks),
     ("fp16 x=1x64x7x8 w=40x64x3x3 padding=1", "backward_data", has_blocks),
@@ -132,6 +148,14 @@ def test_every_solver_compiles_and_uses_the_matrix_units(direction, arch):
         assert uses_matrix_units(assembly) or direction == "backward_bias", solver
     depthwise = problem_of("fp16 x=32x96x28x28:last w=96x1x3x3 padding=1 stride=2 groups=96", direction)
     assert compile_schedule(runnable(depthwise, arch)[0].schedule, arch)
+
+
+@pytest.mark.offline
+@pytest.mark.smoke
+def test_a_halo_compiles_with_stream_k():
+    first = runnable(problem_of("bf16 x=8x1280x16x16:last w=1280x1280x3x3:last padding=1", "forward"), "sm_90")[0]
+    assert streams_with_halo(first.config)
+    assert uses_matrix_units(compile_schedule(first.schedule, "sm_90"))
 
 
 @pytest.mark.offline

@@ -70,6 +70,12 @@ def test_under_batch_invariant_the_order_ignores_the_batch(arch):
                 assert order_of(problem.with_batch(batch), arch, batch_invariant=True) == order, (problem, batch)
 
 
+def test_under_batch_invariant_a_small_batch_of_a_deep_layer_still_fills_the_gpu():
+    problem = problem_of("bf16 x=2x1280x8x8:last w=1280x1280x3x3:last padding=1", "forward")
+    gemm, _reduce = runnable(problem, "sm_90", batch_invariant=True)[0].schedule.launches
+    assert gemm.grid[0] > TARGETS["sm_90"].multiprocessors / 2
+
+
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_a_forced_solver_brings_its_own_order(arch):
     for problem in map(random_problem, range(30)):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 import tridnn
 from support.conv_cases import CASES, problem_of
@@ -35,6 +36,22 @@ def requests_that_reach_every_kernel(target=None):
     return requests
 
 
+def requests_with_stream_k(target=None):
+    """The first batch of a 3x3 layer at which the heuristic takes stream-K, in fprop with a halo and in wgrad."""
+    layers = {
+        "forward": "x={}x256x32x32:last w=256x256x3x3:last",
+        "backward_weights": "x={}x512x8x8:last w=512x512x3x3:last",
+    }
+    for direction, layer in layers.items():
+        problems = (problem_of(f"bf16 {layer.format(batch)} padding=1", direction) for batch in range(1, 200))
+        yield next(each for each in problems if runnable(each, target, solver="tma")[0].config.stream_k), "tma"
+
+
+def test_some_requests_take_stream_k():
+    fprop, _ = (runnable(problem, "sm_90")[0].config for problem, _ in requests_with_stream_k("sm_90"))
+    assert fprop.halo
+
+
 def test_the_requests_reach_every_solver_of_hopper():
     reached = {(problem.direction, solver) for problem, solver in requests_that_reach_every_kernel("sm_90")}
     listed = registry.solvers_by_direction(tridnn.ConvProblem).items()
@@ -45,6 +62,8 @@ def test_the_requests_reach_every_solver_of_hopper():
 @pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")
 def test_memcheck_finds_nothing_in_any_solver():
     requests = requests_that_reach_every_kernel()
+    if torch.cuda.get_device_capability() == (9, 0):
+        requests += requests_with_stream_k()
     plans_of(requests)  # fills Triton's cache, since compiling is slow under the sanitizer
     memcheck = (SANITIZER, "--tool=memcheck", "--padding=256", "--error-exitcode=1")
     words = [str(word) for request in requests for word in request]

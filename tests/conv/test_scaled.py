@@ -60,11 +60,20 @@ def test_the_portable_kernel_and_a_model_of_tma(problem, monkeypatch):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("dtype", ["int8", "e4m3"])
-def test_split_k_and_a_split_tail(dtype, monkeypatch):
+def test_stream_k(dtype, monkeypatch):
     emulate(monkeypatch)
     monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
-    problem = scaled(f"{dtype} x=1x384x8x8:last w=448x384x1x1:last", 448, residual="1x448x8x8:last")
-    check(problem, [each for each in runnable(problem, SMALL_HOPPER, solver="tma") if each.config.unsplit][:1], CPU)
+    problem = scaled(f"{dtype} x=1x384x8x8:last w=896x384x1x1:last", 896, residual="1x896x8x8:last")
+    check(problem, [each for each in runnable(problem, SMALL_HOPPER, solver="tma") if each.config.stream_k][:1], CPU)
+
+
+@pytest.mark.interpreter
+def test_filters_that_are_loaded_in_pairs(monkeypatch):
+    emulate(monkeypatch)
+    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
+    problem = scaled("int8 x=1x128x3x4:last w=288x64x1x2:last groups=2", 288, residual="1x288x3x3:last")
+    candidates = runnable(problem, SMALL_HOPPER, solver="tma")
+    check(problem, [each for each in candidates if each.schedule.launches[0].arguments["job"].PAIRS.value][:2], CPU)
 
 
 @pytest.mark.interpreter

@@ -110,6 +110,11 @@ def test_offsets_have_64_bits_only_where_they_are_needed(arch):
         assert all(map(has_wide_integers, runnable(problem_of(too_large, direction), arch, solver="implicit_gemm")))
 
 
+def test_stream_k_is_not_offered_where_its_steps_would_overflow():
+    problem = problem_of("bf16 x=1x32x495x495:last w=128x32x300x300:last", "forward")
+    assert not any(each.config.stream_k for each in runnable(problem, "sm_90", solver="tma"))
+
+
 def test_explaining_allocates_and_compiles_nothing(monkeypatch):
     monkeypatch.delattr("triton.compile")
     x, w = torch.empty(2**16, 64, 256, 256, device="meta"), torch.empty(64, 64, 3, 3, device="meta")  # a terabyte

@@ -1,4 +1,4 @@
-"""Stands in for kernels/hopper.py in the interpreter, which has no Gluon.
+"""Stands in for kernels/hopper/ in the interpreter, which has no Gluon.
 
 A kernel's own K_STEPS, LOAD and EPILOGUE run as written, over a NumPy model of TMA. So schedules and index arithmetic
 are tested with no GPU. Barriers, layouts and the driver's descriptors are not.
@@ -6,6 +6,7 @@ are tested with no GPU. Barriers, layouts and the driver's descriptors are not.
 
 import ctypes
 import math
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ import triton.language as tl
 
 from tridnn.core.schedule import TensorMap
 from tridnn.core.target import Target
-from tridnn.kernels import hopper
+from tridnn.kernels.hopper import epilogue, stream_k
 from tridnn.kernels.pdl import pdl_wait
 from tridnn.kernels.precision import round_to
 from tridnn.ops.conv.solvers.sm90 import conv1x1, fprop_kernel, wgrad_kernel
@@ -22,6 +23,7 @@ from tridnn.ops.conv_norm.solvers import kernels as conv_norm_kernels
 from tridnn.runtime import interpreter
 
 SMALL_HOPPER = Target("sm_90", 6, 227 * 1024)
+HANDED_OVER = {}  # stream-K's accumulators, by program, tile and step
 
 
 class Descriptor:
@@ -60,17 +62,44 @@ class Descriptor:
         self.tensor[in_tensor] = values.reshape(self.box)[in_box].to(self.tensor.dtype)
 
 
+class Pipeline:
+    """Multiplies each step as late as the real one may: when the producer needs its stage again."""
+
+    def __init__(self, shape, acc):
+        self.a, self.b = defaultdict(list), defaultdict(list)  # the strips of each stage
+        self.full = SimpleNamespace(index=lambda stage: self, expected_bytes=0)
+        self.shape, self.acc, self.acquired, self.multiplied = shape, acc, 0, 0
+
+    def multiply_until(self, stop):
+        assert self.full.expected_bytes == 0, "a stage would wait for bytes that never come"
+        shape = self.shape
+        for step in range(self.multiplied, stop):
+            a = torch.cat(self.a[step % int(shape.STAGES)], int(bool(shape.A_TRANSPOSED)))
+            a, b = a.T if shape.A_TRANSPOSED else a, self._b(step)
+            a = torch.nn.functional.pad(a, (0, 0, 0, shape.BLOCK_M - len(a)), value=math.nan)
+            for term in range(0, shape.BLOCK_K, 16):
+                self.acc += (a[:, term : term + 16] @ b[term : term + 16]).to(self.acc.dtype)
+            self.multiplied += 1
+
+    def _b(self, step):
+        shape = self.shape
+        load, tap = divmod(step, int(shape.TAPS))
+        boxes = int(shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT) // len(self.b[0][0]) if shape.TAPS > 1 else 1
+        b = torch.cat([torch.cat(self.b[load % int(shape.B_STAGES) * boxes + box], 1) for box in range(boxes)])
+        return b.narrow(0, int(tap * shape.SHIFT), int(shape.BLOCK_N)).T if shape.B_TRANSPOSED else b
+
+
 def acquire_stage(pipeline, step, shape, expected_bytes):
-    pipeline.a.append([])
-    pipeline.b.append([])
-    pipeline.full[0] += expected_bytes
-    return 0
+    assert int(step) == pipeline.acquired
+    pipeline.acquired += 1
+    pipeline.multiply_until(pipeline.acquired - int(shape.STAGES))
+    pipeline.full.expected_bytes = int(expected_bytes)
+    return int(step) % int(shape.STAGES)
 
 
-def load_box(descriptor, corner, stages, stage, full, strip=0):
-    assert strip == len(stages[-1])
-    stages[-1].append(descriptor.load(corner))
-    full[0] -= descriptor.block_type.nbytes
+def load_box(descriptor, corner, stages, stage, pipeline, strip=0):
+    stages[int(stage)][int(strip) :] = [descriptor.load(corner)]
+    pipeline.full.expected_bytes -= descriptor.block_type.nbytes
 
 
 def row_indices(acc):
@@ -105,6 +134,14 @@ def write_epilogue_smem(epilogue_smem, values):
     epilogue_smem.values = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
 
 
+def read_int8_pairs(smem, like):
+    return read_epilogue_smem(smem, like)
+
+
+def write_int8_pairs(smem, values):
+    write_epilogue_smem(smem, round_to(values, tl.int8).permute(1, 0))
+
+
 def store_box(descriptor, corner, epilogue_smem, strip=0):
     descriptor.store(corner, epilogue_smem.values.split(descriptor.box[-1], dim=1)[strip])
 
@@ -113,23 +150,22 @@ def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, 
     assert shape.STAGES >= 2
     if a_map.tensor.itemsize == 1:  # such a WGMMA is 32 deep, and transposes nothing
         assert shape.BLOCK_K >= 32 and shape.B_TRANSPOSED and not shape.A_TRANSPOSED
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        pipeline = SimpleNamespace(a=[], b=[], full=[0])
-        tile = tl.full((), tile, tl.int32)
-        assert int(load(job, tile, shape, pipeline, 0)) == int(k_steps(job, tile, shape)) == len(pipeline.a)
-        assert pipeline.full == [0], "a stage would wait for bytes that never come"
-        is_exact = a_map.tensor.dtype == torch.int8
-        acc = torch.zeros(shape.BLOCK_M, shape.BLOCK_N, dtype=torch.int32 if is_exact else torch.float32)
-        for stage in zip(pipeline.a, pipeline.b, strict=True):
-            a, b = (torch.cat(boxes, 1) for boxes in stage)
-            a, b = a.T if shape.A_TRANSPOSED else a, b.T if shape.B_TRANSPOSED else b
-            a = torch.nn.functional.pad(a, (0, 0, 0, shape.BLOCK_M - len(a)), value=math.nan)
-            for term in range(0, shape.BLOCK_K, 16):
-                acc += (a[:, term : term + 16] @ b[term : term + 16]).to(acc.dtype)
+    share, program = stream_k.own_share(job, tiles, shape, k_steps), int(tl.program_id(0))
+    for slot in range(program, share.end, tl.num_programs(0)):
+        tile, first, stop, finishes = stream_k.piece(job, tiles, share, tl.full((), slot, tl.int32), shape, k_steps)
+        dtype = torch.int32 if a_map.tensor.dtype == torch.int8 else torch.float32
+        acc = torch.zeros(shape.BLOCK_M, shape.BLOCK_N, dtype=dtype)
+        pipeline = Pipeline(shape, HANDED_OVER.pop((program - 1, int(tile), int(first))) if int(first) else acc)
+        load(job, tile, first, stop, shape, pipeline, 0)
+        assert pipeline.acquired == int((stop - first) * shape.TAPS)
+        pipeline.multiply_until(pipeline.acquired)
+        if not finishes:
+            HANDED_OVER[program, int(tile), int(stop)] = pipeline.acc
+            continue
         epilogue_smem = SimpleNamespace(loads=[], arrived=0, expected=0)
         if prefetch:
             prefetch(job, tile, shape, epilogue_smem)
-        epilogue(job, tile, shape, _tensor(acc), epilogue_smem)
+        epilogue(job, tile, shape, _tensor(pipeline.acc), epilogue_smem)
         assert len(epilogue_smem.loads) == epilogue_smem.arrived == epilogue_smem.expected
 
 
@@ -152,14 +188,16 @@ def emulate(monkeypatch):
     def argument(leaf, buffers):
         return Descriptor(leaf, buffers) if isinstance(leaf, TensorMap) else plain_argument(leaf, buffers)
 
-    def start_at_once(PDL):
+    def start_at_once(PDL, TRIGGERS=True):
         pass
 
     monkeypatch.setattr(interpreter, "_argument", argument)
     monkeypatch.setattr(pdl_wait, "fn", start_at_once)
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    monkeypatch.setattr(hopper, "gl", PlainLanguage())
+    monkeypatch.setattr(epilogue, "gl", PlainLanguage())
+    monkeypatch.setattr(stream_k, "gl", PlainLanguage())
     stand_ins = (acquire_stage, load_box, row_indices, narrowed, store_box, persistent_gemm)
+    stand_ins += (read_int8_pairs, write_int8_pairs)
     for module in (conv1x1, fprop_kernel, wgrad_kernel, conv_norm_kernels):
         monkeypatch.setattr(module, "gl", PlainLanguage())
         for stand_in in (*stand_ins, load_epilogue_smem, wait_epilogue_smem, read_epilogue_smem, write_epilogue_smem):

@@ -1,8 +1,8 @@
 """Records that tridnn 0.2.0 wrote open whole, and pick the same kernels.
 
 version_1/export.json has a record for each solver, with made-up times in which that solver wins. picks.json has each
-record's file name in the cache, and what 0.2.0 picked under it, free of names: the place among the heuristic's
-candidates, the config's values, and the places of the rejected candidates.
+record's file name in the cache, and what 0.2.0 picked and rejected under it: each a solver, by today's name, and the
+values of its config.
 """
 
 import json
@@ -39,13 +39,8 @@ def heuristic(problem, arch):
         return [each for each in tridnn.explain(problem, arch) if each.refusal is None]
 
 
-def pick(text, arch):
-    problem = Problem.parse(text)
-    places = {(each.solver, each.config): place for place, each in enumerate(heuristic(problem, arch))}
-    chosen, *others = tridnn.explain(problem, arch)
-    rejected = [places[each.solver, each.config] for each in others if "a search rejected" in (each.refusal or "")]
-    values = list(config_fields(chosen.config).values())
-    return {"problem": text, "place": places[chosen.solver, chosen.config], "values": values, "rejected": rejected}
+def described(candidate):
+    return candidate.solver, list(config_fields(candidate.config).values())
 
 
 def joins_samples(problem):
@@ -57,12 +52,16 @@ def joins_samples(problem):
 JOINED = {("backward", 32): (128, 9), ("backward", 20): (128, 6), ("forward", 32): (256, 5), ("forward", 20): (256, 3)}
 
 
-def as_today(old):
-    if not joins_samples(old["problem"]):
-        return old
-    problem, (block_c, _, _, warps, _, *rest) = Problem.parse(old["problem"]), old["values"]
-    block_p, splits = JOINED[problem.direction, problem.x.shape[0]]
-    return old | {"values": [block_c, 1, block_p, warps, splits, *rest]}
+def as_today(text, solver, values):
+    problem = Problem.parse(text)
+    if joins_samples(text):
+        block_c, _, _, warps, _, *rest = values
+        block_p, splits = JOINED[problem.direction, problem.x.shape[0]]
+        return solver, [block_c, 1, block_p, warps, splits, *rest]
+    has_halo_field = (
+        solver.startswith("tma") and len(values) == 4 and (solver, problem.direction) != ("tma", "backward_weights")
+    )
+    return solver, [*values, False] if has_halo_field else values
 
 
 def upgraded(problem, *results):
@@ -80,7 +79,12 @@ def test_the_same_kernels_are_picked_and_rejected(install):
     assert len(store.all_own()) == len(RECORDS)
     for entry in PICKS:
         for expected in entry["picks"]:
-            assert pick(expected["problem"], entry["arch"]) == as_today(expected)
+            problem = expected["problem"]
+            chosen, *others = tridnn.explain(Problem.parse(problem), entry["arch"])
+            assert described(chosen) == as_today(problem, *expected["pick"])
+            rejected = [described(each) for each in others if "a search rejected" in (each.refusal or "")]
+            assert all(as_today(problem, *each) in rejected for each in expected["rejected"])
+            assert bool(rejected) == bool(expected["rejected"])
 
 
 def test_every_old_result_names_a_config_of_today():
@@ -95,6 +99,14 @@ def test_a_channels_last_batch_norms_tile_keeps_its_size():
     old = [each for each in records.decode(EXPORT.read_bytes(), "export") if joins_samples(each.problem)]
     tiles = [[(each.config["block_n"], each.config["block_p"]) for each in record.results[:2]] for record in old]
     assert tiles == [[(1, 64), (1, 128)], [(1, 128), (1, 128)]]
+
+
+def test_a_split_last_wave_becomes_stream_k():
+    fprop = old_result("tma", "Config(filters=128, pixels=128, split=4, whole=1024)")
+    wgrad = old_result("tma", "Config(filters=128, columns=128, split=11, whole=4224)")
+    expected = {"block_m": 128, "block_n": 128, "splits": 1, "stream_k": True}
+    assert upgraded("conv forward", fprop)[0].config == expected | {"halo": False}
+    assert upgraded("conv backward_weights", wgrad)[0].config == expected
 
 
 def test_both_releases_can_share_a_cache():

@@ -326,3 +326,9 @@ def test_json_survives_a_round_trip(config, problem, time_us):
     record = with_results(Result("a", 1, config, "verified", time_us), problem=problem)
     assert records.decode(records.encode([record]).encode("utf-8-sig"), "test") == [record]
     assert record.closest("a", 1, config) == record.results[0]
+
+
+def test_a_time_does_not_carry_over_to_a_config_with_another_switch():
+    result = records.Result("tma", 1, {"splits": 3, "stream_k": False}, "verified", 1.0)
+    assert result.has_flags_of({"splits": 2, "stream_k": False})
+    assert not result.has_flags_of({"splits": 3, "stream_k": True})

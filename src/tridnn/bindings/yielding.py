@@ -26,7 +26,7 @@ def leave_to_pytorch_unless_promised() -> None:
 
 
 def avoids_our_gemms(device: torch.device) -> bool:
-    """A GPU other than Hopper gets the portable implicit GEMM, which on an H100 loses to cuDNN on wide layers."""
+    """A GPU other than Hopper gets the portable implicit GEMM, which on Hopper loses to cuDNN on most layers."""
     return devices.target_of(device).is_untimed and not options_ask_for_ours()
 
 

@@ -70,9 +70,15 @@ def candidates(problem: Problem, target: Target, options: Options) -> Iterator[C
 
 def _configs(solver: Solver, problem: Problem, target: Target, options: Options) -> list[Hashable]:
     if not isinstance(solver, Unfused):
-        return list(solver.configs(problem, target))
+        return _own_configs(solver, problem, target, options.batch_invariant)
     chosen = [choose(part, target, options) for part, _ in problem.parts]
     return [PartsConfig(tuple((candidate.solver, candidate.config) for candidate in chosen))]
+
+
+def _own_configs(solver: Solver, problem: Problem, target: Target, any_batch: bool) -> list[Hashable]:
+    """A solver defines `batch_invariant_configs` if the order that suits one batch can be slow for another."""
+    listing = getattr(solver, "batch_invariant_configs", solver.configs) if any_batch else solver.configs
+    return list(listing(problem, target))
 
 
 def _forced(name: str | None, solvers: Sequence[Solver]) -> Solver | None:
@@ -101,7 +107,7 @@ def _order_setter(problem: Problem, target: Target, solvers: Sequence[Solver], a
     canonical, nominal = problem.canonical(any_batch), target.nominal()
     for solver in registry.ranked(canonical, solvers, nominal):
         if not isinstance(solver, Unfused) and solver.refusal(canonical, nominal) is None:
-            for config in solver.configs(canonical, nominal):
+            for config in _own_configs(solver, canonical, nominal, any_batch):
                 schedule = solver.schedule(canonical, nominal, config)
                 if schedule.deterministic:
                     return Candidate(solver.name, config, schedule)

@@ -40,7 +40,8 @@ def by_record(problem: Problem, candidates: Iterable[Candidate], record: Record)
     def sort_key(index: int) -> tuple[float, ...]:
         candidate, result = allowed[index]
         if result and result.time_us is not None:
-            return 1, result.time_us, result.distance(config_fields(candidate.config))
+            fields = config_fields(candidate.config)
+            return (1, result.time_us, result.distance(fields)) if result.has_flags_of(fields) else (2,)
         if result and result.outcome == "skipped" and result.config == config_fields(candidate.config):
             return (3,)
         return (2,) if index else (0,)  # a record that never timed the heuristic's choice cannot overrule it

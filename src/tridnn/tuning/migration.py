@@ -38,8 +38,7 @@ RENAMED_FIELDS: dict[SolverKey, dict[str, str]] = {
         for solver in ("gather", "transposed_gather", "pointwise", "split_k", "atomic")
     },
     **{
-        ("conv", "*", solver): {"filters": "block_m", "pixels": "block_n", "columns": "block_n"}
-        | {"split": "splits", "whole": "unsplit"}
+        ("conv", "*", solver): {"filters": "block_m", "pixels": "block_n", "columns": "block_n"} | {"split": "splits"}
         for solver in ("tma", "tma_pointwise", "tma_across_batch")
     },
     ("conv", "*", "depthwise"): {"split": "splits"},
@@ -106,6 +105,9 @@ def _upgrade_results(record: _Record) -> list[dict[str, object]]:
         config = {names.get(name, name): value for name, value in _parse_config(result.config).items()}
         if _JOINS_SAMPLES.match(record.key) and {"block_n", "block_p"} <= config.keys():
             config |= {"block_n": 1, "block_p": config["block_n"] * config["block_p"]}
+        if (whole := config.pop("whole", None)) is not None:  # stream-K has replaced a split last wave
+            config |= {"stream_k": True, "splits": 1} if whole else {"stream_k": False}
+            config |= {} if key[1:] == ("backward_weights", "tma") else {"halo": False}
         # Solvers that have been merged can hold two results for one config.
         identity = solver, result.solver_version, frozenset(config.items())
         if identity not in upgraded or _precedence(result) < _precedence(upgraded[identity][0]):

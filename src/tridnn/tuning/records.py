@@ -60,6 +60,10 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     def identity(self) -> Hashable:
         return self.solver, self.solver_version, frozenset(self.config.items())
 
+    def has_flags_of(self, config: Fields) -> bool:
+        """A time carries over to a config of nearby sizes, but not to one with another switch, such as stream-K."""
+        return all(config.get(name) == value for name, value in self.config.items() if isinstance(value, bool))
+
     def distance(self, config: Fields) -> float:
         """Measures how far a config is from this result's: sizes count by their log ratio.
 

@@ -27,7 +27,7 @@ OPERANDS = {
     "backward_weights": (("x", "dy"), "dw"),
     "backward_bias": (("dy",), "db"),
 }
-# The batch whose summation order every other follows under `batch_invariant`: large, so that sums are seldom split.
+# The batch whose solver and summation order every other follows under `batch_invariant`.
 INVARIANT_BATCH = 64
 
 # The problem string's vocabulary.

@@ -13,6 +13,7 @@ from torch.nn import functional
 from tridnn.core.epilogue import Activation
 from tridnn.core.tensors import EIGHT_BIT_NAMES, largest_value, rounded_to
 from tridnn.core.test_inputs import TestInputs, real_values, small_integers
+from tridnn.ops.conv.geometry import Geometry
 from tridnn.ops.conv.problem import OPERANDS, ConvProblem
 from tridnn.ops.conv.reference import reference as reference
 
@@ -121,18 +122,25 @@ def _tolerance(problem: ConvProblem) -> float:
     return torch.finfo(problem.dtype).eps * (64 + 4 * math.sqrt(min(_terms(problem), _LONGEST_CHAIN)))
 
 
+def _padded(x: Tensor, geometry: Geometry) -> Tensor:
+    return functional.pad(x, [amount for amount in reversed(geometry.pad_before) for _ in "ab"], geometry.padding_mode)
+
+
 def vendor_call(problem: ConvProblem, inputs: Sequence[Tensor]) -> Callable[[], object] | None:
     """Returns None where aten's convolution has no such setting."""
     operands = dict(zip(problem.inputs, inputs, strict=True))
     geometry, specs = problem.geometry, (*problem.inputs.values(), *problem.outputs.values())
-    is_plain = geometry.pad_before == geometry.pad_after and geometry.padding_mode == "zeros" and not geometry.flip
+    is_plain = geometry.pad_before == geometry.pad_after and not geometry.flip
     if not is_plain or problem.is_scaled or any(spec.dtype != problem.dtype for spec in specs):
         return None
     device = next(iter(operands.values())).device
     # A gradient takes only the layout from the operand that it is the gradient of.
     x, w = (operands[name] if name in operands else getattr(problem, name).empty(device) for name in "xw")
     stride, padding, _, dilation, output_padding, groups, transposed, *_ = geometry
-    settings = (stride, padding, dilation, transposed, output_padding, groups)
+    has_zeros = geometry.padding_mode == "zeros"
+    settings = (stride, padding if has_zeros else [0] * len(padding), dilation, transposed, output_padding, groups)
+    if not has_zeros and problem.direction == "backward_weights":
+        x = _padded(x, geometry)  # PyTorch's forward pass has saved this
     if problem.direction != "forward":
         mask = [problem.direction == direction for direction in _GRADIENTS]
         backward = torch.ops.aten.convolution_backward
@@ -146,7 +154,7 @@ def vendor_call(problem: ConvProblem, inputs: Sequence[Tensor]) -> Callable[[], 
     activation, per_channel = problem.epilogue.activation, (-1,) + (1,) * len(stride)
 
     def forward() -> Tensor:
-        y = torch.ops.aten.convolution(x, w, None, *settings)
+        y = torch.ops.aten.convolution(x if has_zeros else _padded(x, geometry), w, None, *settings)
         if "mean" in operands:
             y = functional.batch_norm(
                 y, operands["mean"], operands["variance"], operands.get("scale"), operands.get("bias")

@@ -14,7 +14,7 @@ from tridnn.ops.conv.solvers.depthwise.solvers import DepthwiseFprop, DepthwiseW
 from tridnn.ops.conv.solvers.igemm.conv1x1 import Conv1x1, Conv1x1Wgrad
 from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, ImplicitGemmNhwc
 from tridnn.ops.conv.solvers.igemm.linear import MAX_BATCH, Linear, LinearWgrad
-from tridnn.ops.conv.solvers.igemm.wgrad import AtomicWgrad, ImplicitGemmWgrad, SplitKWgrad
+from tridnn.ops.conv.solvers.igemm.wgrad import AtomicWgrad, ImplicitGemmWgrad, SplitKWgrad, SplitKWgradNhwc
 from tridnn.ops.conv.solvers.sm90.conv1x1 import TmaConv1x1
 from tridnn.ops.conv.solvers.sm90.fprop import TmaFprop
 from tridnn.ops.conv.solvers.sm90.wgrad import TmaWgrad
@@ -40,6 +40,7 @@ SOLVERS: Mapping[str, Sequence[Solver]] = {
         Conv1x1Wgrad(),
         TmaWgrad(),
         TmaAcrossBatch(),
+        SplitKWgradNhwc(),
         SplitKWgrad(),
         AtomicWgrad(),
         ImplicitGemmWgrad(),

@@ -13,18 +13,19 @@ from triton.experimental.gluon import language as gl
 
 from tridnn.kernels.access import pointers, read, write
 from tridnn.kernels.activations import activation_gradient, masked_gradient
-from tridnn.kernels.hopper import (
+from tridnn.kernels.hopper.epilogue import (
     EpilogueSmem,
-    GemmShape,
     join_columns,
     load_epilogue_smem,
     narrowed,
-    persistent_gemm,
     read_epilogue_smem,
     row_indices,
     split_columns,
     wait_epilogue_smem,
 )
+from tridnn.kernels.hopper.gemm import persistent_gemm
+from tridnn.kernels.hopper.stream_k import Tiles
+from tridnn.kernels.hopper.tile import GemmShape
 from tridnn.kernels.indexing import Strided, cdiv
 from tridnn.ops.conv.solvers.sm90.fprop_kernel import (
     TmaFpropJob,
@@ -121,7 +122,7 @@ def _moments_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: 
 
 
 @gluon.jit
-def tma_fprop_moments(job: TmaFpropJob, tiles: gl.tensor, shape: GemmShape) -> None:
+def tma_fprop_moments(job: TmaFpropJob, tiles: Tiles, shape: GemmShape) -> None:
     """As `tma_fprop`, and writes each tile's Moments."""
     persistent_gemm(
         job,
@@ -212,7 +213,7 @@ def _sums_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.
 
 
 @gluon.jit
-def tma_dgrad_sums(job: TmaFpropJob, tiles: gl.tensor, shape: GemmShape) -> None:
+def tma_dgrad_sums(job: TmaFpropJob, tiles: Tiles, shape: GemmShape) -> None:
     """As `tma_fprop`, but its result is the norm's dz, and it writes each tile's sums of dz and of dz * x_hat."""
     persistent_gemm(
         job,

@@ -13,7 +13,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tridnn.core.epilogue import PER_TENSOR_SCALES, Activation
+from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
@@ -89,19 +89,6 @@ class FpropView:
         source, result, *residual = images
         epilogue = {**self.epilogue, **dict(zip(["residual"], residual, strict=False))}
         return replace(self, source=source, result=result, epilogue=epilogue)
-
-    def split_filters(self, filters: int) -> list[FpropView]:
-        """Splits a GEMM of one group in two: that of the first `filters`, and that of the rest."""
-
-        def part(start: int, length: int) -> FpropView:
-            epilogue = {
-                name: view if name in PER_TENSOR_SCALES else view.narrow(2 * (name == "residual"), start, length)
-                for name, view in self.epilogue.items()
-            }
-            weights, result = self.weights.narrow(0, start, length), self.result.narrow(2, start, length)
-            return replace(self, weights=weights, result=result, epilogue=epilogue)
-
-        return [part(0, filters), part(filters, self.weights.shape[0] - filters)]
 
     @property
     def phases(self) -> tuple[int, ...]:

@@ -143,7 +143,8 @@ def source_positions(
     for dim in tl.static_range(3):
         at, size = reached[dim], axes[dim].source_size
         if PADDING == "reflect":
-            at = size - 1 - tl.abs(size - 1 - tl.abs(at))
+            at = tl.maximum(at, -at)  # after tl.abs, the compiler would not see which neighbours are equal
+            at = tl.minimum(at, 2 * (size - 1) - at)
         elif PADDING == "replicate":
             at = tl.minimum(tl.maximum(at, 0), size - 1)
         elif PADDING == "circular":

@@ -74,12 +74,15 @@ def splitk_reduce_kernel(
     tl.store(address(result, index), round_to(acc, result.base.dtype.element_ty), is_element)
 
 
+def partial_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of a partial sum of operands of `dtype`."""
+    return torch.int32 if dtype == torch.int8 else accumulator_dtype(dtype)
+
+
 def new_partials(result: View, splits: int, dtype: torch.dtype) -> View:
     """Scratch for the partials of operands of `dtype`: [splits, *result.shape], with groups and channels innermost."""
     shape = [splits, *(result.shape[dim] for dim in _CHANNELS_LAST)]
-    return View.scratch("partials", shape, torch.int32 if dtype == torch.int8 else accumulator_dtype(dtype)).permute(
-        0, 1, 5, 6, 2, 3, 4
-    )
+    return View.scratch("partials", shape, partial_dtype(dtype)).permute(0, 1, 5, 6, 2, 3, 4)
 
 
 def splitk_reduce(
@@ -126,7 +129,7 @@ def splitk_reduce(
         "TRANSPOSES": transposes,
         "PDL": supports_pdl(target),
     }
-    return chunked(Launch(splitk_reduce_kernel, (programs,), arguments), target, int64_index)  # no PDL: see sm90/pdl.py
+    return chunked(Launch(splitk_reduce_kernel, (programs,), arguments), target, int64_index)
 
 
 def _by_rows_of_first(first: View, second: View, *others: View | None) -> list[View]:

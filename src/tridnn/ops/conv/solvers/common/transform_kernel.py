@@ -93,12 +93,6 @@ def layout_transform(jobs: tl.tuple, first_program: tl.tensor, PDL: tl.constexpr
         program -= count
 
 
-@triton.jit
-def fill_zeros(buffer: tl.tensor, count: tl.tensor, first_program: tl.tensor, ELEMENTS: tl.constexpr) -> None:
-    element = (first_program + tl.program_id(0)) * ELEMENTS + tl.arange(0, ELEMENTS)
-    tl.store(buffer + element, 0.0, element < count)
-
-
 def transform_launches(transforms: Sequence[Transform], target: Target) -> list[Launch]:
     """Makes the launches. Transforms that do not read each other's results share one."""
     written = {each.result.buffer for each in transforms}
@@ -184,12 +178,6 @@ def _on_device(transform: Transform) -> _DeviceTransform:
         BLOCK_PIXELS=Constant(pixel_tile),
         BLOCK_C=Constant(channel_tile),
     )
-
-
-def clear(buffer: View, target: Target) -> list[Launch]:
-    """Zeroes a dense buffer."""
-    arguments = {"buffer": buffer, "count": buffer.numel, "ELEMENTS": 1024}
-    return chunked(Launch(fill_zeros, (cdiv(buffer.numel, 1024),), arguments), target, needs_int64_index([buffer]))
 
 
 def merge_into_last_axis(views: Sequence[View], dims: Sequence[int]) -> list[View]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from tridnn.core.target import Target
 from tridnn.ops.conv.problem import ConvProblem
-from tridnn.ops.conv.solvers.common.gemm_view import is_channels_last
-from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm
+from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
+from tridnn.ops.conv.solvers.common.layouts import Transforms
+from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, with_filters_innermost
 from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile
 from tridnn.ops.conv.solvers.igemm.wgrad import SplitKConfig, SplitKWgrad
 
@@ -51,6 +52,9 @@ class Conv1x1(ImplicitGemm):
         fills = result.numel >= target.multiprocessors * _WIDE.block_m * _WIDE.block_n
         suits = fills and _suits_wide_tiles(problem, target, result.shape[1])
         return [_WIDE] * suits + super().configs(problem, target)
+
+    def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
+        return with_filters_innermost(gemm, transforms)
 
 
 class Conv1x1Wgrad(SplitKWgrad):

@@ -14,6 +14,7 @@ from tridnn.core.integers import cdiv, fitting_tile, power_of_two
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Launch, Schedule
 from tridnn.core.target import Target
+from tridnn.core.tensors import TensorSpec
 from tridnn.kernels import indexing
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue, load_residual
 from tridnn.kernels.indexing import address, is_below, strided, unravel
@@ -21,7 +22,7 @@ from tridnn.kernels.precision import round_to
 from tridnn.kernels.sums import LONGEST_INT32_SUM, accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
-from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
+from tridnn.ops.conv.solvers.common.gemm_view import SPACE, FpropView, is_channels_last
 from tridnn.ops.conv.solvers.common.layouts import Transforms
 from tridnn.ops.conv.solvers.igemm.tiles import (
     IgemmTile,
@@ -196,24 +197,44 @@ class ImplicitGemm:
 
 
 class ImplicitGemmNhwc(ImplicitGemm):
-    """Transforms channels-first operands to NHWC, since their shifted rows would be loaded element by element."""
+    """Transforms the operands that would load slowly: a channels-first source, and the filter of plain FMAs."""
 
     name = "implicit_gemm_nhwc"
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
         source = next(iter(problem.inputs.values()))
-        if is_channels_last(source) or source.shape[1] < THIN_CHANNELS * problem.geometry.groups or source.numel == 0:
-            return f"it is for channels-first tensors with {THIN_CHANNELS} channels or more to a group"
-        if problem.geometry.padding_mode != "zeros":
-            return "a padding mode is meant to save a copy"
+        if source.numel == 0 or not (suits_nhwc(source, problem) or _has_conflicts(FpropView.of(problem, target))):
+            return f"it is for fp32, and for channels-first tensors with {THIN_CHANNELS} channels or more to a group"
         return dtype_refusal(problem, target)
 
     def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
         channels = gemm.source.shape[2]
-        source, weights = (
-            view.narrow(2, 0, channels) for view in (transforms.image(gemm.source), transforms.filter(gemm.weights))
-        )
-        return replace(gemm, source=source, weights=weights)
+        if channels >= THIN_CHANNELS:
+            gemm = replace(gemm, source=transforms.image(gemm.source).narrow(2, 0, channels))
+        if _runs_on_fma(gemm):
+            return with_filters_innermost(gemm, transforms)
+        return replace(gemm, weights=transforms.filter(gemm.weights).narrow(2, 0, channels))
+
+
+def suits_nhwc(image: TensorSpec, problem: ConvProblem) -> bool:
+    """Whether a copy pays: the shifted rows of a channels-first image would be loaded element by element."""
+    return not is_channels_last(image) and image.shape[1] >= THIN_CHANNELS * problem.geometry.groups
+
+
+def _runs_on_fma(gemm: FpropView) -> bool:
+    return gemm.source.dtype == torch.float32 and not gemm.tf32
+
+
+def _has_conflicts(gemm: FpropView) -> bool:
+    """FMAs read a filter from shared memory as it was loaded. Along K, bank conflicts make that 3 times as slow."""
+    return _runs_on_fma(gemm) and gemm.weights.strides[0] != 1 < gemm.weights.shape[0] and gemm.weights.numel > 0
+
+
+def with_filters_innermost(gemm: FpropView, transforms: Transforms) -> FpropView:
+    if not _has_conflicts(gemm):
+        return gemm
+    exchanged = transforms.filter(gemm.weights.permute(2, 1, 0, *SPACE))
+    return replace(gemm, weights=exchanged.permute(2, 1, 0, *SPACE).narrow(0, 0, gemm.weights.shape[0]))
 
 
 def tile_counts(gemm: FpropView, tile: IgemmTile) -> tuple[int, ...]:

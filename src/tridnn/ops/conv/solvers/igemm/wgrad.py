@@ -14,13 +14,17 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.limits import chunked
 from tridnn.core.schedule import Constant, Integer, Launch, Schedule, View
 from tridnn.core.target import Target
+from tridnn.kernels.clearing import clear
+from tridnn.kernels.division import coordinates, divisor
 from tridnn.kernels.indexing import address, is_below, needs_int64_index, strided, unravel
 from tridnn.kernels.sums import LONGEST_RUN, accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
-from tridnn.ops.conv.solvers.common.gemm_view import WgradView, is_channels_last
+from tridnn.ops.conv.solvers.common.gemm_view import Axis, WgradView, is_channels_last
+from tridnn.ops.conv.solvers.common.layouts import Transforms, mergeable_dims
 from tridnn.ops.conv.solvers.common.split_k import new_partials, splitk_reduce
-from tridnn.ops.conv.solvers.common.transform_kernel import clear
+from tridnn.ops.conv.solvers.common.transform_kernel import merge_into_last_axis
+from tridnn.ops.conv.solvers.igemm.fprop import THIN_CHANNELS, suits_nhwc
 from tridnn.ops.conv.solvers.igemm.tiles import (
     IgemmTile,
     as_rows,
@@ -33,6 +37,7 @@ from tridnn.ops.conv.solvers.igemm.tiles import (
 
 _SPLIT_MULTIPLE = 64  # pixels: a multiple of every BLOCK_K
 _SHORTEST_SPLIT = 256
+_SPLIT_COST = {2: 640, 4: 160, 8: 160}  # by itemsize: the pixels whose MMAs take as long as a partial does
 
 
 class WgradJob(NamedTuple):
@@ -41,6 +46,7 @@ class WgradJob(NamedTuple):
     result: Any  # [splits, K, G, C, T, R, S]
     axes: Any
     positions: Any  # of dy: samples, and three axes
+    divisors: Any  # of the layer's own axes. None where rows are vectors, which only `%` shows to the compiler
     tiles: Any  # splits, groups, tiles of filters, tiles of columns
     C: Any
     K: Any
@@ -79,6 +85,18 @@ def pixel_count(job: WgradJob) -> Any:
 
 
 @triton.jit
+def _pixel_index(job: WgradJob, pixel: tl.tensor) -> Any:
+    """The mainloop is bound by its instructions, of which plain divisions would be half."""
+    if job.divisors is None:
+        index = unravel(pixel, job.positions)
+    else:
+        index = coordinates(pixel, job.divisors)
+        for _ in tl.static_range(3 - len(job.divisors)):
+            index = index[:1] + (0,) + index[1:]
+    return index
+
+
+@triton.jit
 def sum_pixels(job: WgradJob, tile: tl.tensor, start: tl.tensor, stop: tl.tensor) -> Any:
     """The mainloop of one tile, over the pixels from `start` up to `stop`."""
     g, k, c, taps, is_column = _locate(job, tile)
@@ -86,7 +104,7 @@ def sum_pixels(job: WgradJob, tile: tl.tensor, start: tl.tensor, stop: tl.tensor
     acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), accumulator_type(job.x.base.dtype.element_ty))
     for first in range(start, stop, job.BLOCK_K):
         pixel = first + tl.arange(0, job.BLOCK_K).to(stop.dtype)[:, None]
-        n, d, h, w = unravel(pixel, job.positions)
+        n, d, h, w = _pixel_index(job, pixel)
         a = tl.load(address(job.dy, (n, g, k[None, :], d, h, w)), (pixel < stop) & (k < job.K)[None, :], 0.0)
         read, is_read = im2col.source_positions(job.axes, windows, (d, h, w), taps, pixel < stop, job.PADDING)
         b = tl.load(address(job.x, (n, g, c) + read), is_read & is_column, 0.0)
@@ -138,14 +156,36 @@ class SplitKWgrad:
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitKConfig]:
         return _split_choices(problem, target)
 
+    def transformed(self, gemm: WgradView, transforms: Transforms) -> WgradView:
+        return gemm
+
     def schedule(self, problem: ConvProblem, target: Target, config: SplitKConfig) -> Schedule:
-        gemm = WgradView.of(problem, target)
-        order = _order(self.name, gemm, target, config)
+        transforms = Transforms(target)
+        gemm = self.transformed(WgradView.of(problem, target), transforms)
+        order, launches = _order(self.name, gemm, target, config), transforms.launches
         if config.splits == 1:
-            return Schedule(_launches(problem, gemm, target, config, gemm.result.unsqueeze(0)), order)
+            launches += _launches(problem, gemm, target, config, gemm.result.unsqueeze(0))
+            return Schedule(launches, order, transforms.scratch)
         partials = new_partials(gemm.result, config.splits, problem.dtype)
-        gemm_launches = _launches(problem, gemm, target, config, partials)
-        return Schedule(gemm_launches + splitk_reduce(partials, gemm.result, target), order, [partials])
+        launches += _launches(problem, gemm, target, config, partials) + splitk_reduce(partials, gemm.result, target)
+        return Schedule(launches, order, [*transforms.scratch, partials])
+
+
+class SplitKWgradNhwc(SplitKWgrad):
+    """Transforms channels-first operands to NHWC first."""
+
+    name = "split_k_nhwc"
+
+    def refusal(self, problem: ConvProblem, target: Target) -> str | None:
+        if not (suits_nhwc(problem.x, problem) and suits_nhwc(problem.y, problem) and problem.x.numel):
+            return f"it is for channels-first tensors with {THIN_CHANNELS} channels or more to a group"
+        if problem.dtype.itemsize == 8 or (problem.tf32 and target.is_hopper):
+            return "its MMA is quicker on operands whose pixels are contiguous"
+        return None
+
+    def transformed(self, gemm: WgradView, transforms: Transforms) -> WgradView:
+        x, dy = (transforms.image(view).narrow(2, 0, view.shape[2]) for view in (gemm.x, gemm.dy))
+        return replace(gemm, x=x, dy=dy)
 
 
 class ImplicitGemmWgrad(SplitKWgrad):
@@ -193,18 +233,33 @@ def _tile_choices(problem: ConvProblem, target: Target) -> list[IgemmTile]:
         largest.warps if (block_m, block_n) == (largest.block_m, largest.block_n) else 4,
     )
     transposing = transposing_tiles(large)[1:] if gemm.tf32 and target.is_hopper and is_channels_last(problem.x) else []
-    return list(dict.fromkeys([*transposing, large, IgemmTile(min(block_m, 64), min(block_n, 64), largest.block_k)]))
+    small = IgemmTile(min(block_m, 64), min(block_n, 64), largest.block_k)
+    # Thin channels are gathered one by one, and the addresses of a deeper tile would spill.
+    is_gathered = gemm.x.shape[2] < 8 and gemm.x.dtype.itemsize == 2 and min(block_m, block_n) >= 64
+    return list(dict.fromkeys([*transposing, *[replace(small, block_k=32)] * is_gathered, large, small]))
 
 
 def _split_choices(problem: ConvProblem, target: Target) -> list[SplitKConfig]:
-    """For each tile, enough splits to fill every multiprocessor with resident programs, and then twice that."""
+    """For each tile: the evenest splits, those that fill the GPU with resident programs, and twice those."""
     gemm, choices = WgradView.of(problem, target), []
     for tile in _tile_choices(problem, target):
         resident = target.multiprocessors * (4 if tile.warps == 2 else 2)
+        choices.append(SplitKConfig(tile, _evenest_splits(gemm, tile, resident, target)))
         for programs in (resident, 2 * resident):
             splits = min(programs // max(math.prod(tile_counts(gemm, tile)), 1), gemm.pixels // _SHORTEST_SPLIT)
             choices.append(SplitKConfig(tile, max(splits, 1)))
     return list(dict.fromkeys([*choices, SplitKConfig(choices[0].tile, 2)]))
+
+
+def _evenest_splits(gemm: WgradView, tile: IgemmTile, resident: int, target: Target) -> int:
+    tiles, multiprocessors = max(math.prod(tile_counts(gemm, tile)), 1), target.multiprocessors
+
+    def pixels_per_multiprocessor(splits: int) -> float:
+        busiest = cdiv(max(tiles * splits, resident), multiprocessors) * gemm.pixels / splits
+        return busiest + (splits > 1) * splits * tiles / multiprocessors * _SPLIT_COST[gemm.x.dtype.itemsize]
+
+    least = max(min(resident // tiles, gemm.pixels // _SHORTEST_SPLIT), 1)
+    return min(range(least, least + 4 if least < 4 else least + 1), key=pixels_per_multiprocessor)
 
 
 def tile_counts(gemm: WgradView, tile: IgemmTile) -> tuple[int, ...]:
@@ -244,8 +299,19 @@ def _launches(
     return chunked(Launch(igemm_wgrad, (programs,), arguments, tile.warps, tile.stages), target, int64_index)
 
 
+def _as_samples(gemm: WgradView) -> list[View] | None:
+    """Views each pixel of x and dy as a sample, if the filter is 1x1 and one stride steps through them all."""
+    merged = merge_into_last_axis([gemm.x, gemm.dy], mergeable_dims(gemm.axes, gemm.x, gemm.dy))
+    is_flat = set(gemm.axes) == {Axis()} and gemm.x.strides[2] == 1 and gemm.x.shape[3:] == gemm.dy.shape[3:]
+    return (
+        [view.permute(5, 1, 2, 3, 4, 0) for view in merged] if is_flat and merged[0].shape[5] == gemm.pixels else None
+    )
+
+
 def wgrad_job(gemm: WgradView, tile: IgemmTile, rank: int, result: View, splits: int, int64_index: bool) -> WgradJob:
     vector, (x, dy) = as_rows(gemm.axes, [gemm.x, gemm.dy])
+    if vector == 1 and (flat := _as_samples(gemm)):
+        (x, dy), rank = flat, 0
     gemm = replace(gemm, x=x, dy=dy)
     filters, _, channels = gemm.result.shape[:3]
     *other_tiles, column_tiles = tile_counts(gemm, tile)
@@ -256,6 +322,7 @@ def wgrad_job(gemm: WgradView, tile: IgemmTile, rank: int, result: View, splits:
         strided(result, int64_index),
         im2col.device_axes(gemm.axes, x, dy, False, int64_index, vector=vector),
         im2col.position_counts(gemm.positions, rank, int64_index, vector),
+        tuple(divisor(max(count, 1), int64_index) for count in gemm.positions[4 - rank :]) if vector == 1 else None,
         (splits, *map(Constant, other_tiles), column_tiles if is_1x1 else Constant(column_tiles)),
         channel_count(channels, gemm.result, is_run_time=is_1x1),
         *map(Constant, (filters, is_even, tile.block_m, tile.block_n, tile.block_k, gemm.padding_mode, gemm.tf32)),

@@ -25,8 +25,11 @@ class BoxAxis(NamedTuple):
     source_size: int = 0
     is_dgrad: bool = False
     is_apart: bool = False  # for the samples: a box takes only one, if it can
+    halo_extent: int = 0  # if not 0, the box has this extent, and a halo that serves every tap
 
     def allows(self, extent: int) -> bool:
+        if self.halo_extent:
+            return extent == self.halo_extent
         return extent == 1 or (self.step <= MAX_STEP and extent * self.step <= MAX_EXTENT)
 
 
@@ -34,6 +37,7 @@ class Boxes(NamedTuple):
     extents: tuple[int, ...]
     counts: tuple[int, ...]
     visits: int  # pairs of a box and a tap that it does not skip
+    outermost: int = 0  # the dimension that comes first in shared memory: that of the halo, if there is one
 
     @property
     def bits(self) -> tuple[int, ...]:
@@ -57,7 +61,8 @@ def choose_boxes(
 
     def boxes(extents: tuple[int, ...]) -> Boxes:
         counts = tuple(cdiv(dim.positions, extent) for dim, extent in zip(dims, extents, strict=True))
-        return Boxes(extents, counts, math.prod(each[extent] for each, extent in zip(visits, extents, strict=True)))
+        total = math.prod(each[extent] for each, extent in zip(visits, extents, strict=True))
+        return Boxes(extents, counts, total, max(place * bool(dim.halo_extent) for place, dim in enumerate(dims)))
 
     def cost(choice: Boxes) -> tuple[float, list[int]]:
         per_box = box_cost * max(best_width / choice.extents[-1], 1)
@@ -75,7 +80,7 @@ def _visits(dim: BoxAxis, extent: int) -> int:
     """Counts the pairs of a box and a tap along one dimension that are not skipped."""
     if (axis := dim.axis) is None:
         return cdiv(dim.positions, extent)
-    if axis.taps > MAX_EXTENT:  # the taps are too many to count one by one, and few are skipped
+    if dim.halo_extent or axis.taps > MAX_EXTENT:  # of taps that are too many to count one by one, few are skipped
         return cdiv(dim.positions, extent) * axis.taps
     visits = 0
     for shift in range(-axis.pad, axis.reach - axis.pad, axis.dilation):

@@ -14,18 +14,11 @@ from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.kernels import indexing
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue
-from tridnn.kernels.hopper import (
-    EpilogueSmem,
-    GemmShape,
-    Pipeline,
-    WgmmaTile,
-    acquire_stage,
-    load_box,
-    persistent_gemm,
-    row_indices,
-    store_box,
-    write_epilogue_smem,
-)
+from tridnn.kernels.hopper.epilogue import EpilogueSmem, row_indices, store_box, write_epilogue_smem
+from tridnn.kernels.hopper.gemm import persistent_gemm
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.stream_k import Tiles
+from tridnn.kernels.hopper.tile import GemmShape, WgmmaTile
 from tridnn.kernels.indexing import INT32_INDEX_LIMIT, unravel, vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.problem import ConvProblem
@@ -74,23 +67,37 @@ def _k_steps(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape) -> Any:
 
 
 @gluon.jit
-def _load(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
+def _load(
+    job: Conv1x1Job,
+    tile: gl.tensor,
+    first: gl.tensor,
+    stop: gl.tensor,
+    shape: GemmShape,
+    pipeline: Pipeline,
+    step: gl.tensor,
+) -> None:
     STRIPS: gl.constexpr = shape.BLOCK_N // job.STRIP
     k, strips = _first_filter(job, tile, shape), ()  # type: Any, Any
     for place in gl.static_range(STRIPS):
         strips = strips + (_strip(job, tile, shape, place),)
-    for c in range(0, job.channels, shape.BLOCK_K):
+    for c in range(first * shape.BLOCK_K, stop * shape.BLOCK_K, shape.BLOCK_K):
         stage = acquire_stage(
             pipeline, step, shape, job.weights_map.block_type.nbytes + STRIPS * job.source_map.block_type.nbytes
         )
         if shape.A_TRANSPOSED:
-            load_box(job.weights_map, (c, 0, 0, 0, k), pipeline.a, stage, pipeline.full)
+            load_box(job.weights_map, (c, 0, 0, 0, k), pipeline.a, stage, pipeline.full.index(stage))
         else:
-            load_box(job.weights_map, (k, 0, 0, 0, c), pipeline.a, stage, pipeline.full)
+            load_box(job.weights_map, (k, 0, 0, 0, c), pipeline.a, stage, pipeline.full.index(stage))
         for place in gl.static_range(STRIPS):
-            load_box(job.source_map, (strips[place][0], c, strips[place][1]), pipeline.b, stage, pipeline.full, place)
+            load_box(
+                job.source_map,
+                (strips[place][0], c, strips[place][1]),
+                pipeline.b,
+                stage,
+                pipeline.full.index(stage),
+                place,
+            )
         step += 1
-    return step
 
 
 @gluon.jit
@@ -105,7 +112,7 @@ def _epilogue(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, acc: gl.tensor
 
 
 @gluon.jit
-def tma_conv1x1(job: Conv1x1Job, tiles: gl.tensor, shape: GemmShape) -> None:
+def tma_conv1x1(job: Conv1x1Job, tiles: Tiles, shape: GemmShape) -> None:
     """A tile is BLOCK_M filters by BLOCK_N pixels, in strips that each lie within one sample."""
     persistent_gemm(job, tiles, shape, job.weights_map, job.source_map, job.result_map, _k_steps, _load, _epilogue)
 
@@ -142,7 +149,7 @@ class TmaConv1x1:
         # Keep a fixed config order: unaligned lengths use most of the compile budget.
         if gemm.tf32 and len(problem.geometry.stride) == 1:
             return choices
-        return sorted(choices, key=lambda choice: cost_model.microseconds([_work(gemm, choice, target)], 0, target))
+        return sorted(choices, key=lambda choice: cost_model.microseconds(_work(gemm, choice, target), 0, target))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Conv1x1Config) -> Schedule:
         gemm, transforms = FpropView.of(problem, target), layouts.Transforms(target)
@@ -171,7 +178,7 @@ class TmaConv1x1:
         work = _work(gemm, config, target)
         arguments = {
             "job": job,
-            "tiles": work.tiles,
+            "tiles": Tiles(work.tiles),
             "shape": work.tile.shape(block_k, work.stages, (transposed, False)),
         }
         programs = min(work.tiles, target.multiprocessors)

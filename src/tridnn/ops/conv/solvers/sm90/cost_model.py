@@ -5,13 +5,12 @@ The rates were fitted to the times of each config on an H100; docs/performance.m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
-from tridnn.kernels.hopper import WgmmaTile
+from tridnn.kernels.hopper.tile import WgmmaTile
 
 MAX_CONFIGS = 6  # a solver offers this many of those that it ranks
 
@@ -19,14 +18,14 @@ MAX_CONFIGS = 6  # a solver offers this many of those that it ranks
 class TmaLoad(NamedTuple):
     """What TMA loads of one operand in one mainloop step."""
 
-    rows: int
+    rows: float
     row_bytes: int
     reuse: int  # tiles that load the same data
     ragged: float = 0  # the fraction of rows that end past their tensor
     straddling: bool = False  # rows share cache lines with others of the step
 
     @staticmethod
-    def of_image(image: View, pixels: int, strip: int, reuse: int) -> TmaLoad:
+    def of_image(image: View, pixels: float, strip: int, reuse: int) -> TmaLoad:
         channels = image.shape[2]
         ragged = bool(channels % strip) / cdiv(channels, strip)
         return TmaLoad(pixels, strip * image.dtype.itemsize, reuse, ragged, image.strides[5] % strip > 0)
@@ -45,7 +44,10 @@ class GemmWork(NamedTuple):
     partial_bytes: int  # that the split-K reduction reads
     unevenness: float = 1  # the longest tile's steps, over the mean
     scattered: bool = False  # the epilogue stores through pointers, pixel by pixel
+    halo_boxes: float = 0  # that one step loads
+    overhang: float = 1  # the rows that tiles compute, over those that the result has
     widest_mma: int = 256  # columns
+    stream_k: bool = False
 
 
 class Rates(NamedTuple):
@@ -57,6 +59,7 @@ class Rates(NamedTuple):
     row: float = 0.00053
     ragged_row: float = 0.00089
     straddling_row: float = 0.00063
+    halo_box: float = 0.015
     contended_load: float = 0.0054  # a kilobyte
     unshared_load: float = 0.0046  # more, for a kilobyte that no other tile loads
     latency: float = 0.87  # of a load, which the stages in flight share
@@ -66,23 +69,23 @@ class Rates(NamedTuple):
     traffic: float = 0.34  # a megabyte
     launch: float = 2.0
     partial_traffic: float = 0.55
+    stream_k: float = 3.5
+    handover: float = 3  # of 128 by 128 accumulators
+    overhang: float = 0.15  # an exponent
+    dephasing: float = 1.2  # a factor: under stream-K, programs no longer ask L2 for the same data at the same time
 
 
 RATES = Rates()
 
 
-def microseconds(launches: Sequence[GemmWork], transforms: int, target: Target, rates: Rates = RATES) -> float:
+def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates = RATES) -> float:
     """Estimates a schedule's time. Layout transforms count only as launches: all configs copy the same bytes."""
-    return sum(_microseconds(work, target, rates) for work in launches) + rates.launch * (len(launches) + transforms)
-
-
-def _microseconds(work: GemmWork, target: Target, rates: Rates) -> float:
     tile = work.tile
     store_bytes = tile.block_m * tile.block_n * max(tile.result_itemsize, 2)  # 8 bits take as many instructions as 16
     store = store_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
     mmas = tile.block_m * tile.block_n * work.block_k_bytes / 128**3
     lone_mma = rates.mma + rates.narrow_mma * (256 / min(tile.block_n, work.widest_mma) - 1)
-    lone_load = sum(
+    lone_load = work.halo_boxes * rates.halo_box + sum(
         each.rows * (rates.row + each.ragged * rates.ragged_row + each.straddling * rates.straddling_row)
         for each in work.loads
     )
@@ -90,6 +93,8 @@ def _microseconds(work: GemmWork, target: Target, rates: Rates) -> float:
         each.rows * each.row_bytes / 1024 * (rates.contended_load + rates.unshared_load / each.reuse)
         for each in work.loads
     )
+
+    contention *= rates.dephasing if work.stream_k else 1
 
     def wave(busy: float, steps: float) -> float:
         mma = mmas * (lone_mma + busy * rates.contended_mma)
@@ -99,17 +104,18 @@ def _microseconds(work: GemmWork, target: Target, rates: Rates) -> float:
         )
 
     earlier_waves, rest = divmod(work.tiles - 1, target.multiprocessors)
-    last_steps = work.steps * work.unevenness ** (1 / (earlier_waves + 1))  # over several waves, it evens out
-    waves = earlier_waves * wave(1, work.steps) + wave((rest + 1) / target.multiprocessors, last_steps)
+    if work.stream_k:
+        last_waves = 1 + (rest + 1) / target.multiprocessors
+        last = max(last_waves * wave(1, work.steps), wave(1, work.steps * work.unevenness))
+        handover = rates.handover * tile.block_m * tile.block_n / 128**2 / tile.consumers
+        waves = (earlier_waves - 1) * wave(1, work.steps) + last + rates.stream_k + handover
+    else:
+        last_steps = work.steps * work.unevenness ** (1 / (earlier_waves + 1))  # over several waves, it evens out
+        waves = earlier_waves * wave(1, work.steps) + wave((rest + 1) / target.multiprocessors, last_steps)
     gemm = _slowest(waves + store * (tile.consumers - 1), work.least_traffic / 1e6 * rates.traffic)
-    return gemm + (rates.launch + work.partial_bytes / 1e6 * rates.partial_traffic if work.partial_bytes else 0)
-
-
-def in_whole_waves(rows: int, tiles_per_row: int, target: Target) -> int:
-    """Counts the rows of tiles that fit before a last wave that is at most half full. With no such wave, 0."""
-    waves = rows * tiles_per_row // target.multiprocessors
-    whole = waves * target.multiprocessors // tiles_per_row
-    return whole if 0 < (rows - whole) * tiles_per_row <= target.multiprocessors // 2 else 0
+    gemm *= work.overhang**rates.overhang
+    reduce = rates.launch + work.partial_bytes / 1e6 * rates.partial_traffic if work.partial_bytes else 0
+    return gemm + reduce + rates.launch * (1 + transforms)
 
 
 def _slowest(*overlapping: float) -> float:

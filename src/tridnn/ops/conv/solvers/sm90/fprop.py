@@ -9,15 +9,23 @@ import torch
 
 from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
-from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.conv.problem import INVARIANT_BATCH, ConvProblem
 from tridnn.ops.conv.solvers.common import layouts
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
 from tridnn.ops.conv.solvers.igemm.fprop import EXACT, TAP_BY_TAP
 from tridnn.ops.conv.solvers.sm90 import rewrites
-from tridnn.ops.conv.solvers.sm90.fprop_configs import ranked_configs
+from tridnn.ops.conv.solvers.sm90.fprop_configs import (
+    ByBlockM,
+    Order,
+    batch_invariant_order,
+    configs_of_order,
+    ranked_configs,
+)
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
 from tridnn.ops.conv.solvers.sm90.limits import sm90_refusal
-from tridnn.ops.conv.solvers.sm90.repair import new_nan_flags, with_fprop_repair
+
+_MOST_HALO_TAPS, _LONGEST_HALO = 7, 16
+_TYPICAL_BATCHES = (1, 8, INVARIANT_BATCH)
 
 
 class TmaFprop:
@@ -28,14 +36,24 @@ class TmaFprop:
         return sm90_refusal(problem, target)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[FpropConfig]:
-        return ranked_configs({block_m: prepare(problem, target, block_m) for block_m in (64, 128)}, target)
+        return ranked_configs(_by_block_m(problem, target), target)
+
+    def batch_invariant_configs(self, problem: ConvProblem, target: Target) -> list[FpropConfig]:
+        order = _order_for_any_batch(problem.canonical(any_batch=True), target.nominal())
+        return configs_of_order(_by_block_m(problem, target), target, order)
 
     def schedule(self, problem: ConvProblem, target: Target, config: FpropConfig) -> Schedule:
-        prepared = prepare(problem, target, config.block_m)
-        if not prepared.may_leak:
-            return prepared.schedule(problem, config, target)
-        flags = new_nan_flags(sum(piece.programs(each, target) for piece, each in prepared.pieces(config)))
-        return with_fprop_repair(prepared.schedule(problem, config, target, flags), problem, target, flags)
+        return prepare(problem, target, config.block_m).schedule(problem, config, target)
+
+
+def _by_block_m(problem: ConvProblem, target: Target) -> ByBlockM:
+    return {block_m: prepare(problem, target, block_m) for block_m in (64, 128)}
+
+
+@functools.lru_cache(maxsize=256)
+def _order_for_any_batch(problem: ConvProblem, target: Target) -> Order:
+    problems = (problem.with_batch(batch) for batch in _TYPICAL_BATCHES)
+    return batch_invariant_order((_by_block_m(each, target) for each in problems), target)
 
 
 def order_of(gemm: FpropView) -> Hashable:
@@ -54,4 +72,15 @@ def prepare(problem: ConvProblem, target: Target, block_m: int, keeps_samples_ap
     # Where the last K block is ragged at either width, the wider takes fewer loads.
     block_k = widest if channels > widest and channels % (widest // 2) else layouts.strip_width(channels, problem.dtype)
     is_sequence = len(problem.geometry.stride) == 1
-    return PreparedFprop.of(gemm, transforms, order, block_k, is_sequence, keeps_samples_apart=keeps_samples_apart)
+    halo_axis = _halo_axis(gemm, is_channels_last(result))
+    return PreparedFprop.of(
+        gemm, transforms, order, block_k, is_sequence, keeps_samples_apart=keeps_samples_apart, halo_axis=halo_axis
+    )
+
+
+def _halo_axis(gemm: FpropView, channels_last: bool) -> int:
+    """The axis with the most taps that could share a load, or -1. A channels-first result keeps its rows whole."""
+    axes = enumerate(gemm.axes[: 3 if channels_last else 2])
+    near = ((place, axis) for place, axis in axes if axis.reach <= _LONGEST_HALO + 1)
+    taps = {place: axis.taps for place, axis in near if axis.stride == 1 < axis.taps <= _MOST_HALO_TAPS}
+    return max(taps, key=lambda place: (taps[place], place == 1), default=-1)

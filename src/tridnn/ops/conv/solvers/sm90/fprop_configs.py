@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from tridnn.core.integers import cdiv, power_of_two
+import torch
+
+from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
-from tridnn.kernels.hopper import INT8_MMA_COLUMNS
+from tridnn.kernels.hopper.gemm import INT8_MMA_COLUMNS
+from tridnn.kernels.hopper.stream_k import streamed_tiles
 from tridnn.kernels.indexing import vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView
@@ -17,36 +22,83 @@ from tridnn.ops.conv.solvers.sm90 import cost_model
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
 
 _LONG_SUM = 2**12  # terms of K: with split-K, even large tiles then fill the GPU
+_HALO_OVERHANG = 1.1
+_INVARIANT_SPLITS = (2, 3, 4, 6, 8, 16)
+_CALL_US = 4  # the host hides so small a difference
+
+ByBlockM = Mapping[int, PreparedFprop]  # a GEMM as it is prepared for a BLOCK_M of 64 and of 128
 
 
-def ranked_configs(by_block_m: Mapping[int, PreparedFprop], target: Target) -> list[FpropConfig]:
-    """Lists configs, the best first, given the GEMM as it is prepared for a BLOCK_M of 64 and of 128."""
-    heights = [block_m for block_m, prepared in by_block_m.items() if block_m == 64 or _fills_128(prepared.direct.gemm)]
-    choices = [choice for block_m in heights for choice in _choices(by_block_m[block_m], block_m, target)]
-    choices.sort(key=lambda choice: _microseconds(by_block_m[choice.block_m], choice, target))
+class Order(NamedTuple):
+    """What decides the bits."""
+
+    rewrite: Hashable
+    splits: int
+    has_halo: bool
+
+
+def ranked_configs(by_block_m: ByBlockM, target: Target) -> list[FpropConfig]:
+    """Lists configs, the best first."""
+    choices = list(_estimates(by_block_m, target))
     best = min(choices, key=lambda choice: not _is_preferred(by_block_m[choice.block_m].direct, choice))
-    unsplit = min(choices, key=lambda choice: choice.splits)  # other solvers may share its summation order
-    return list(dict.fromkeys([best, *choices[: cost_model.MAX_CONFIGS], unsplit]))
+    basic = [choice for choice in choices if not (choice.halo or choice.stream_k)]
+    unsplit = min(basic, key=lambda choice: choice.splits)  # other solvers may share its summation order
+    offered = {*choices[: cost_model.MAX_CONFIGS], *basic[: cost_model.MAX_CONFIGS], unsplit}
+    return list(dict.fromkeys([best, *filter(offered.__contains__, choices)]))
 
 
-def _choices(prepared: PreparedFprop, block_m: int, target: Target) -> list[FpropConfig]:
+def batch_invariant_order(batches: Iterable[ByBlockM], target: Target) -> Order:
+    """Of the summation orders of one layer, the one that costs the least where it costs the most."""
+    slowdowns: dict[Order, float] = {}
+    for by_block_m in batches:
+        quickest = min(_estimates(by_block_m, target).values())
+        times: dict[Order, float] = {}
+        for config, time in _estimates(by_block_m, target, _INVARIANT_SPLITS).items():
+            times.setdefault(_order(by_block_m, config), time)
+        for order, time in times.items():
+            slowdowns[order] = max(slowdowns.get(order, 0), (time + _CALL_US) / (quickest + _CALL_US))
+    return min(slowdowns, key=slowdowns.__getitem__)
+
+
+def configs_of_order(by_block_m: ByBlockM, target: Target, order: Order) -> list[FpropConfig]:
+    choices = _estimates(by_block_m, target, [order.splits])
+    return [each for each in choices if _order(by_block_m, each) == order][: cost_model.MAX_CONFIGS]
+
+
+def _order(by_block_m: ByBlockM, config: FpropConfig) -> Order:
+    return Order(by_block_m[config.block_m].order, config.splits, config.halo)
+
+
+def _estimates(by_block_m: ByBlockM, target: Target, splits: Sequence[int] = ()) -> dict[FpropConfig, float]:
+    """The time of each config, the least first. They have these `splits`, or else those that suit the GEMM."""
+    heights = [block_m for block_m, prepared in by_block_m.items() if block_m == 64 or _fills_128(prepared.direct.gemm)]
+    choices = (each for block_m in heights for each in _choices(by_block_m[block_m], block_m, target, splits))
+    times = {choice: _microseconds(by_block_m[choice.block_m], choice, target) for choice in choices}
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _choices(prepared: PreparedFprop, block_m: int, target: Target, splits: Sequence[int]) -> list[FpropConfig]:
     gemm, choices = prepared.gemm, []
 
     def nonempty_splits(most: int) -> int:
         """The most splits, up to `most`, of which none is empty."""
         return cdiv(gemm.weights.shape[prepared.split_dim], prepared.split_size(most))
 
-    least = nonempty_splits(cdiv(math.prod(gemm.weights.shape[2:]), LONGEST_RUN))
-    for tile in (FpropConfig(block_m, block_n, least) for block_n in (256, 128, 64) if 2 * block_n > block_m):
-        _, *others, rows = prepared.direct.tiles(tile)
-        can_split_tail = least == 1 and gemm.weights.shape[1] == 1 and gemm.block == (1, 1, 1)
-        choices.append(tile)
-        for unsplit in {0, cost_model.in_whole_waves(rows, math.prod(others), target) * can_split_tail}:
-            if (
-                splits := nonempty_splits(max(target.multiprocessors // (math.prod(others) * (rows - unsplit)), 1))
-            ) > least:
-                choices.append(replace(tile, splits=splits, unsplit=unsplit * block_m))
-    return [each for each in choices if prepared.tile(each).fits]
+    runs = cdiv(math.prod(gemm.weights.shape[2:]), LONGEST_RUN)
+    least = nonempty_splits(runs)
+    can_stream = runs <= 2 * least  # stream-K counts all its steps in 32 bits
+    for block_n, halo in itertools.product((256, 128, 64), (False, True)):
+        is_large = block_m * block_n >= 128 * 128
+        if 2 * block_n <= block_m or (halo and (prepared.halo_axis < 0 or not is_large)):
+            continue
+        choices.append(tile := FpropConfig(block_m, block_n, least, halo))
+        tiles = math.prod(prepared.direct.tiles(tile)[1:])
+        counts = () if halo else map(nonempty_splits, splits or [max(target.multiprocessors // tiles, 1)])
+        choices += [replace(tile, splits=count) for count in counts if count > least]
+        if is_large and can_stream and streamed_tiles(least * tiles, prepared.direct.programs(tile, target)):
+            choices.append(replace(tile, stream_k=True))
+    block_k_bytes = prepared.block_k * gemm.source.dtype.itemsize
+    return [each for each in choices if (wgmma := prepared.tile(each)).fits and wgmma.stages(block_k_bytes, target) > 2]
 
 
 def _stores_channels(result: View) -> bool:
@@ -67,41 +119,72 @@ def _is_preferred(prepared: PreparedFprop, config: FpropConfig) -> bool:
     if config.splits > 1:
         filters, _, *terms = prepared.gemm.weights.shape
         large = (128, 128) if filters > 64 else (64, 256)
-        return math.prod(terms) > _LONG_SUM if tile == large else tile == (64, 64) and math.prod(terms) <= LONGEST_RUN
+        small = (64, 128) if math.prod(terms) > 2 * _LONG_SUM and prepared.halo_axis >= 0 else (64, 64)
+        return math.prod(terms) > _LONG_SUM if tile == large else tile == small and math.prod(terms) <= LONGEST_RUN
     filters = prepared.gemm.weights.shape[0]
+    if not (_suits_halo(prepared, config) and _suits_stream_k(prepared, config)):
+        return False
+    if result.dtype == torch.int8 and tile == (128, 256):  # it cannot store pairs
+        return False
     if _stores_channels(result):
         is_narrow = tile == (64, 64) or (prepared.is_sequence and config.block_m == 64 < filters)
         return not (is_narrow and prepared.transforms)
-    has_room = not prepared.is_sequence and result.shape[2] % 8 == 0
-    return tile in ((64, 128), (128, 128)) or (has_room and tile == (power_of_two(filters, 64, 128), 256))
+    has_room = not prepared.is_sequence and (result.shape[2] % 8 == 0 or result.strides[2] == 1 < result.shape[2] < 8)
+    return tile in ((64, 128), (128, 128)) or (
+        has_room and (config.halo or tile == (128 if -filters % 128 < 64 else 64, 256))
+    )
+
+
+def _suits_halo(prepared: PreparedFprop, config: FpropConfig) -> bool:
+    """A layer whose halo wastes little takes it, in place of the widest plain ones."""
+    gemm, tile = prepared.gemm, (config.block_m, config.block_n)
+    filters, length = gemm.weights.shape[0], gemm.positions[1 + prepared.halo_axis]
+    if prepared.halo_axis < 0 or (round_up(length, prepared.halo_extent) > _HALO_OVERHANG * length and filters > 64):
+        return not config.halo
+    if gemm.source.dtype.itemsize == 1:
+        return True
+    if config.halo:
+        return tile == (64, 256) or (tile, filters) == ((128, 128), 128) or (tile == (128, 256) and 64 < filters < 128)
+    return config.block_n < 256 or (config.block_m == 128 and gemm.block != (1, 1, 1))
+
+
+def _suits_stream_k(prepared: PreparedFprop, config: FpropConfig) -> bool:
+    """Only a second consumer hides the hand-over."""
+    is_useful = config.halo or (config.block_m == 128 and not prepared.is_sequence)
+    return not config.stream_k or (is_useful and config.block_m * config.block_n == 128 * 128)
 
 
 def _microseconds(prepared: PreparedFprop, config: FpropConfig, target: Target) -> float:
     return cost_model.microseconds(
-        [_work(*piece, target) for piece in prepared.pieces(config)], len(prepared.transforms), target
+        _work(prepared.as_launched(config), config, target), len(prepared.transforms), target
     )
 
 
 def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_model.GemmWork:
     gemm, boxes, tiles = prepared.gemm, prepared.boxes(config), prepared.tiles(config)
+    tile = prepared.tile(config)
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(gemm.phases))
     block_k_bytes, filters = (
         prepared.block_k * gemm.source.dtype.itemsize,
         power_of_two(gemm.weights.shape[0], 16, config.block_m),
     )
+    box_rows = config.block_n * prepared.halo_box_extent / prepared.halo_extent
     return cost_model.GemmWork(
-        prepared.tile(config),
+        tile,
         tiles=math.prod(tiles),
         steps=taps * cdiv(gemm.source.shape[2], prepared.block_k) / config.splits,
         block_k_bytes=block_k_bytes,
         loads=(
-            cost_model.TmaLoad.of_image(gemm.source, config.block_n, prepared.block_k, reuse=tiles[-1]),
+            cost_model.TmaLoad.of_image(gemm.source, tile.b_rows / tile.halo.taps, prepared.block_k, reuse=tiles[-1]),
             cost_model.TmaLoad(filters, block_k_bytes, reuse=math.prod(boxes.counts)),
         ),
-        stages=prepared.tile(config).stages(block_k_bytes, target),
+        stages=tile.stages(block_k_bytes, target),
         least_traffic=gemm.source.nbytes + gemm.weights.nbytes + gemm.result.nbytes,
         partial_bytes=4 * config.splits * gemm.result.numel if config.splits > 1 else 0,
         unevenness=math.prod(map(cdiv, gemm.weights.shape[3:], gemm.phases)) / taps if taps else 1,
         scattered=config.splits == 1 and not _stores_channels(gemm.result),
+        halo_boxes=tile.b_rows / box_rows / tile.halo.taps if config.halo else 0,
+        overhang=tiles[-1] * config.block_m / max(gemm.weights.shape[0], 64),
         widest_mma=256 if gemm.source.dtype.is_floating_point else INT8_MMA_COLUMNS.value,
+        stream_k=config.stream_k,
     )

@@ -8,24 +8,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tridnn.kernels.epilogue import apply_epilogue, load_residual
-from tridnn.kernels.hopper import (
+from tridnn.kernels.hopper.epilogue import (
     EpilogueSmem,
-    GemmShape,
-    Pipeline,
-    acquire_stage,
-    load_box,
     load_epilogue_smem,
     narrowed,
-    persistent_gemm,
     read_epilogue_smem,
+    read_int8_pairs,
     row_indices,
     store_box,
     wait_epilogue_smem,
     write_epilogue_smem,
+    write_int8_pairs,
 )
+from tridnn.kernels.hopper.gemm import persistent_gemm
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.stream_k import Tiles
+from tridnn.kernels.hopper.tile import GemmShape
 from tridnn.kernels.indexing import address, cdiv, unravel
-from tridnn.kernels.pdl import pdl_wait
 from tridnn.ops.conv.solvers.common import im2col
+from tridnn.ops.conv.solvers.sm90.repair import flag_nans, lower_nan_flag
 
 
 class StoreLayout(NamedTuple):
@@ -58,6 +59,8 @@ class TmaFpropJob(NamedTuple):
     split_size: Any  # the channels, or the taps of SPLIT_AXIS, in one split
     store: StoreLayout
     SPLIT_AXIS: Any  # -1 for the channels
+    OUTERMOST: Any  # of a box's four dimensions, in shared memory. If it is not the samples, it has a halo
+    PAIRS: Any  # a stage holds a tile's even filters and then its odd ones, so a thread has neighbouring results
     RUN: Any  # the pixels that a thread stores together
 
 
@@ -77,19 +80,31 @@ def locate(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
 
 
 @gluon.jit
+def _in_box_order(job: TmaFpropJob, index: gl.tuple) -> Any:
+    return (index[job.OUTERMOST],) + index[: job.OUTERMOST] + index[job.OUTERMOST + 1 :]
+
+
+@gluon.jit
 def _window(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tuple, AXIS: gl.constexpr) -> Any:
-    """The taps of this split along one axis, less those for which this box reads only padding."""
+    """The taps of this split along one axis, less those for which this box reads only padding.
+
+    Along a halo it has only the tap that reads first in the source, whose load serves the others too.
+    """
     window = im2col.window(job.axes[AXIS], phases[AXIS])
     if AXIS == job.SPLIT_AXIS:
         window = im2col.narrowed(
             job.axes[AXIS], window, split * job.split_size, split * job.split_size + job.split_size
         )
-    return im2col.clipped(job.axes[AXIS], window, corner[AXIS], 1 << job.box_bits[AXIS + 1])
+    if AXIS == job.OUTERMOST - 1:
+        first = window.count - 1 if job.axes[AXIS].JUMP < 0 else 0
+        return im2col.Window(first, 1, window.origin + first * job.axes[AXIS].JUMP)
+    else:  # noqa: RET505 - Triton would go on to compile what follows a return
+        return im2col.clipped(job.axes[AXIS], window, corner[AXIS], 1 << job.box_bits[AXIS + 1])
 
 
 @gluon.jit
-def _k_range(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tuple) -> Any:
-    """The tile's range of K: a window of taps per axis, and a range of channels."""
+def _k_range(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tuple, shape: GemmShape) -> Any:
+    """The tile's range of K: a window of taps per axis, its first channel, and its blocks of channels."""
     first, stop = 0, job.channels
     if job.SPLIT_AXIS < 0:
         first, stop = split * job.split_size, gl.minimum(split * job.split_size + job.split_size, stop)
@@ -98,38 +113,75 @@ def _k_range(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tu
         _window(job, split, corner, phases, 1),
         _window(job, split, corner, phases, 2),
     )
-    return (d, h, w), first, stop
+    return (d, h, w), first, cdiv(gl.maximum(stop - first, 0), shape.BLOCK_K)
 
 
 @gluon.jit
 def k_steps(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
     split, _n, corner, phases, _g, _k = locate(job, tile, shape)
-    windows, first, stop = _k_range(job, split, corner, phases)
-    return windows[0].count * windows[1].count * windows[2].count * cdiv(gl.maximum(stop - first, 0), shape.BLOCK_K)
+    windows, _first, blocks = _k_range(job, split, corner, phases, shape)
+    return windows[0].count * windows[1].count * windows[2].count * blocks
 
 
 @gluon.jit
-def load_operands(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
+def _load_step(
+    job: TmaFpropJob,
+    pixel: gl.tuple,
+    tap: gl.tuple,
+    g: gl.tensor,
+    k: gl.tensor,
+    c: gl.tensor,
+    shape: GemmShape,
+    pipeline: Pipeline,
+    step: gl.tensor,
+) -> None:
+    """Loads a block of channels: the source once, with its halo, and the weights for each tap that this serves."""
+    BOX_ROWS: gl.constexpr = job.source_map.block_type.shape[-2]
+    BOXES: gl.constexpr = (shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT) // BOX_ROWS
+    A_BOXES: gl.constexpr = 2 if job.PAIRS else 1
+    A_BYTES: gl.constexpr = A_BOXES * job.weights_map.block_type.nbytes
+    B_BYTES: gl.constexpr = BOXES * job.source_map.block_type.nbytes
+    for shift in gl.static_range(shape.TAPS):
+        stage = acquire_stage(pipeline, step + shift, shape, A_BYTES + (shift == 0) * B_BYTES)
+        full = pipeline.full.index(stage)
+        if shift > 0:
+            moved = tap[job.OUTERMOST - 1] + (1 if job.axes[job.OUTERMOST - 1].JUMP > 0 else -1)
+            tap = tap[: job.OUTERMOST - 1] + (moved,) + tap[job.OUTERMOST :]
+        if shape.A_TRANSPOSED:
+            load_box(job.weights_map, (g * job.channels + c,) + tap + (k,), pipeline.a, stage, full)
+        else:
+            for box in gl.static_range(A_BOXES):
+                load_box(job.weights_map, (g * job.filters + k + box,) + tap + (c,), pipeline.a, stage, full, box)
+        for box in gl.static_range(BOXES if shift == 0 else 0):
+            lines = (box * BOX_ROWS << job.box_bits[job.OUTERMOST]) // shape.BLOCK_N
+            corner = (pixel[0] + lines,) + pixel[1:] + (g * job.channels + c,)
+            place = step // shape.TAPS % shape.B_STAGES * BOXES + box
+            load_box(job.source_map, corner, pipeline.b, place, full)
+
+
+@gluon.jit
+def load_operands(
+    job: TmaFpropJob,
+    tile: gl.tensor,
+    first: gl.tensor,
+    stop: gl.tensor,
+    shape: GemmShape,
+    pipeline: Pipeline,
+    step: gl.tensor,
+) -> None:
     split, n, corner, phases, g, k = locate(job, tile, shape)
-    windows, first, stop = _k_range(job, split, corner, phases)
+    windows, first_c, blocks = _k_range(job, split, corner, phases, shape)
     for step_d in range(windows[0].count):
         for step_h in range(windows[1].count):
             for step_w in range(windows[2].count):
                 at = im2col.padded_positions(job.axes, windows, corner, (step_d, step_h, step_w))
                 tap = im2col.taps(job.axes, windows, (step_d, step_h, step_w))
-                for c in range(first, stop, shape.BLOCK_K):
-                    stage = acquire_stage(
-                        pipeline, step, shape, job.weights_map.block_type.nbytes + job.source_map.block_type.nbytes
-                    )
-                    if shape.A_TRANSPOSED:
-                        load_box(
-                            job.weights_map, (g * job.channels + c,) + tap + (k,), pipeline.a, stage, pipeline.full
-                        )
-                    else:
-                        load_box(job.weights_map, (g * job.filters + k,) + tap + (c,), pipeline.a, stage, pipeline.full)
-                    load_box(job.source_map, (n,) + at + (g * job.channels + c,), pipeline.b, stage, pipeline.full)
-                    step += 1
-    return step
+                # No running sum: Triton 3.6 drops a loop-carried value that only bounds an inner loop.
+                done = ((step_d * windows[1].count + step_h) * windows[2].count + step_w) * blocks
+                for block in range(gl.maximum(first - done, 0), gl.minimum(stop - done, blocks)):
+                    c = first_c + block * shape.BLOCK_K
+                    _load_step(job, _in_box_order(job, (n,) + at), tap, g, k, c, shape, pipeline, step)
+                    step += shape.TAPS
 
 
 @gluon.constexpr_function
@@ -151,11 +203,13 @@ def _in_block(store: StoreLayout, blocks: gl.tuple, row: gl.tensor) -> Any:
 @gluon.jit
 def _column_positions(job: TmaFpropJob, corner: gl.tuple, column: gl.tensor) -> Any:
     """Each column's sample within the box, and its position within the phase."""
-    positions = ()  # type: Any
-    for axis in gl.static_range(2, -1, -1):
-        positions = (corner[axis] + (column & ((1 << job.box_bits[axis + 1]) - 1)),) + positions
-        column = column >> job.box_bits[axis + 1]
-    return column, positions
+    within = ()  # type: Any
+    for dim in gl.static_range(3, -1, -1):
+        if dim != job.OUTERMOST:
+            within = (column & ((1 << job.box_bits[dim]) - 1),) + within
+            column = column >> job.box_bits[dim]
+    n, d, h, w = within[: job.OUTERMOST] + (column,) + within[job.OUTERMOST :]
+    return n, (corner[0] + d, corner[1] + h, corner[2] + w)
 
 
 @gluon.jit
@@ -188,7 +242,7 @@ def box_corner(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
     """Where the tile lies in a TMA descriptor of the result's shape."""
     _split, first_n, corner, phases, g, first_k = locate(job, tile, shape)
     first_at, _ = im2col.result_positions(job.axes, phases, corner, True)
-    return (first_n,) + first_at + (g * job.filters + first_k,)
+    return _in_box_order(job, (first_n,) + first_at + (g * job.filters + first_k,))
 
 
 @gluon.jit
@@ -212,43 +266,45 @@ def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.ten
     )
     index, mask = _result_index(job, tile, shape, layout)
 
+    if job.PAIRS:
+        acc = acc.reshape(2, shape.BLOCK_M // 2, shape.BLOCK_N).permute(1, 0, 2).reshape(shape.BLOCK_M, shape.BLOCK_N)
     acc, row = row_indices(acc)
     if job.residual_map is not None:
         wait_epilogue_smem(smem, 0, 1)
-        residual = read_epilogue_smem(smem, acc)
+        residual = read_int8_pairs(smem, acc) if job.PAIRS else read_epilogue_smem(smem, acc)
     elif job.epilogue.residual is not None:
         residual = gl.convert_layout(load_residual(job.epilogue, index, mask), acc.type.layout)
     else:
         residual = 0.0
     row += first_k
-    if job.nan_flags is not None:
-        row_sums = gl.sum(acc, 1)[:, None]  # a NaN anywhere in a row shows in its sum
-        flag = job.nan_flags + gl.program_id(0) + row * 0
-        gl.store(flag, 1, (row_sums != row_sums) & (row < job.filters))
+    flag_nans(job.nan_flags, acc, row < job.filters)
     channel = g * job.store.CHANNELS + row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
     if job.result.base.dtype.element_ty == gl.int32:  # split-K partials stay exact
         values = acc
     else:
         values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
-        values = narrowed(values, job.result.base.dtype.element_ty)
-    if job.result_map is None:
+        values = values if job.PAIRS else narrowed(values, job.result.base.dtype.element_ty)
+    if job.PAIRS:
+        write_int8_pairs(smem, values)
+        store_box(job.result_map, box_corner(job, tile, shape), smem)
+    elif job.result_map is None:
         gl.store(address(job.result, (split,) + index), gl.convert_layout(values, layout), mask)
     elif job.store.CHANNELS:
         write_epilogue_smem(smem, values.permute(1, 0))
         for place in gl.static_range(shape.BLOCK_M // job.store.CHANNELS):
             first_at = _in_block(job.store, corner, first_k + place * job.store.CHANNELS)[0]
-            store_box(job.result_map, (first_n,) + first_at + (g * job.store.CHANNELS,), smem, place)
+            store_box(
+                job.result_map, _in_box_order(job, (first_n,) + first_at + (g * job.store.CHANNELS,)), smem, place
+            )
     else:
         store_tile(job, tile, shape, values, smem)
     return values
 
 
 @gluon.jit
-def tma_fprop(job: TmaFpropJob, tiles: gl.tensor, shape: GemmShape) -> None:
+def tma_fprop(job: TmaFpropJob, tiles: Tiles, shape: GemmShape) -> None:
     """A tile is BLOCK_M filters of one group by a box of BLOCK_N output positions of one phase."""
-    if job.nan_flags is not None:
-        pdl_wait(True)
-        gl.store(job.nan_flags + gl.program_id(0), 0)
+    lower_nan_flag(job.nan_flags)
     persistent_gemm(
         job,
         tiles,

@@ -6,24 +6,28 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+import torch
+
 from tridnn.core.epilogue import Activation
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.core.tensors import is_fp8
 from tridnn.kernels.epilogue import device_epilogue
-from tridnn.kernels.hopper import WgmmaTile
+from tridnn.kernels.hopper.stream_k import Tiles
+from tridnn.kernels.hopper.tile import Halo, WgmmaTile
 from tridnn.kernels.indexing import hinted, needs_int64_index, strided, vector_length
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col, layouts
 from tridnn.ops.conv.solvers.common.gemm_view import SPACE, FpropView
-from tridnn.ops.conv.solvers.common.split_k import new_partials, splitk_reduce
+from tridnn.ops.conv.solvers.common.split_k import new_partials, partial_dtype, splitk_reduce
 from tridnn.ops.conv.solvers.common.transform_kernel import Transform, merge_into_last_axis, transform_launches
 from tridnn.ops.conv.solvers.igemm.fprop import EXACT
 from tridnn.ops.conv.solvers.sm90 import rewrites
 from tridnn.ops.conv.solvers.sm90.boxes import BoxAxis, Boxes, choose_boxes
 from tridnn.ops.conv.solvers.sm90.fprop_kernel import StoreLayout, TmaFpropJob, tma_fprop
 from tridnn.ops.conv.solvers.sm90.pdl import with_pdl
+from tridnn.ops.conv.solvers.sm90.repair import new_nan_flags, with_repair
 from tridnn.ops.conv.solvers.sm90.tensor_maps import filter_map, image_map
 
 _SPLIT_MULTIPLE = 64  # channels
@@ -41,7 +45,8 @@ class FpropConfig:
     block_m: int  # filters
     block_n: int  # pixels
     splits: int = 1
-    unsplit: int = 0  # the leading filters, which fill whole waves and so need no split-K
+    halo: bool = False  # a box is loaded once for all the taps of one axis
+    stream_k: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class PreparedFprop:
     scratch: tuple[View, ...]
     nhwc_result: View | None  # scratch that the kernel stores to, which is then transformed to the real result
     keeps_samples_apart: bool  # no tile has pixels of two
+    halo_axis: int  # whose taps can share a load, or -1
 
     @staticmethod
     def of(
@@ -68,6 +74,7 @@ class PreparedFprop:
         is_sequence: bool,
         split_dim: int = 2,
         keeps_samples_apart: bool = False,
+        halo_axis: int = -1,
     ) -> PreparedFprop:
         _, groups, channels = gemm.source.shape[:3]
         # WGMMA can transpose only 16-bit operands.
@@ -97,6 +104,7 @@ class PreparedFprop:
             scratch,
             nhwc_result,
             keeps_samples_apart,
+            halo_axis,
         )
 
     @property
@@ -113,26 +121,24 @@ class PreparedFprop:
             return tiles
         return next(count for count in range(target.multiprocessors, 0, -1) if math.gcd(count, phases) == 1)
 
-    def schedule(
-        self, problem: ConvProblem, config: FpropConfig, target: Target, nan_flags: View | None = None
-    ) -> Schedule:
-        """Makes the schedule. `nan_flags` has an element for each program of each piece."""
-        launches, scratch = list(self.transforms), [*self.scratch, *filter(None, [nan_flags])]
-        for piece, each in self.pieces(config):
-            gemm, flags = piece.gemm, nan_flags
-            nan_flags = nan_flags and nan_flags.shifted(piece.programs(each, target))
-            if each.splits == 1:
-                launches.append(_launch(piece, each, target, replace(gemm, result=gemm.result.unsqueeze(0)), flags))
-            else:
-                scratch.append(partials := new_partials(gemm.result, each.splits, gemm.source.dtype))
-                no_epilogue = replace(gemm, result=partials, epilogue={}, activation=Activation())
-                launches.append(_launch(piece, each, target, no_epilogue, flags))
-                launches += splitk_reduce(partials, gemm.result, target, gemm.epilogue, gemm.activation)
-        if self.nhwc_result and (config.splits == 1 or config.unsplit):
-            scratch.append(self.nhwc_result)
-            launches += transform_launches([Transform(self.nhwc_result, self.gemm.result)], target)
-        order = (self.order, config.splits, config.unsplit) if config.splits > 1 and self.order != EXACT else self.order
-        return with_pdl(Schedule(launches, order, scratch), problem, len(self.transforms))
+    def schedule(self, problem: ConvProblem, config: FpropConfig, target: Target) -> Schedule:
+        launched = self.as_launched(config)
+        nan_flags = new_nan_flags(launched.programs(config, target)) if self.may_leak else None
+        gemm, scratch = self.gemm, list(self.scratch)
+        if config.splits > 1:
+            scratch.append(partials := new_partials(gemm.result, config.splits, gemm.source.dtype))
+            output = replace(gemm, result=partials, epilogue={}, activation=Activation())
+            last = splitk_reduce(partials, gemm.result, target, gemm.epilogue, gemm.activation)
+        else:
+            scratch += filter(None, [self.nhwc_result])
+            output = replace(gemm, result=self.direct.gemm.result.unsqueeze(0))
+            last = transform_launches([Transform(self.nhwc_result, gemm.result)], target) if self.nhwc_result else []
+        launch = _launch(launched, config, target, output, nan_flags)
+        scratch += [*launch.arguments["tiles"].scratch, *filter(None, [nan_flags])]
+        is_plain = self.order == EXACT or (config.splits, config.halo) == (1, False)
+        order = self.order if is_plain else (self.order, config.splits, config.halo)
+        schedule = with_pdl(Schedule([*self.transforms, launch, *last], order, scratch), problem, len(self.transforms))
+        return with_repair(schedule, problem, target, nan_flags)
 
     @property
     def direct(self) -> PreparedFprop:
@@ -144,18 +150,27 @@ class PreparedFprop:
         multiple = max(_SPLIT_MULTIPLE, self.block_k) if self.split_dim == 2 else 1
         return round_up(cdiv(self.gemm.weights.shape[self.split_dim], splits), multiple)
 
-    def pieces(self, config: FpropConfig) -> list[tuple[PreparedFprop, FpropConfig]]:
-        """The GEMM launches: one, or the unsplit head and the split tail."""
-        if not config.unsplit:
-            return [(self.direct if config.splits == 1 else self, config)]
-        head, tail = self.direct.gemm.split_filters(config.unsplit)
-        return [(replace(self, gemm=head), replace(config, splits=1)), (replace(self, gemm=tail), config)]
+    def as_launched(self, config: FpropConfig) -> PreparedFprop:
+        return self.direct if config.splits == 1 else self
+
+    @property
+    def halo_extent(self) -> int:
+        """A tile's extent along the halo's axis: no less than the halo, and otherwise 8 unless 4 overhangs less."""
+        least = power_of_two(self.gemm.axes[self.halo_axis].reach - 1, 4)
+        return max(least, 4 if -self.gemm.positions[1 + self.halo_axis] % 8 >= 4 else 8)
+
+    @property
+    def halo_box_extent(self) -> int:
+        """Several boxes, of this extent along that axis, make up the tile and its halo."""
+        return math.gcd(self.halo_extent, self.gemm.axes[self.halo_axis].reach - 1)
 
     def tile(self, config: FpropConfig) -> WgmmaTile:
         gemm = self.gemm
         itemsize = max(gemm.result.dtype.itemsize, gemm.epilogue.get("residual", gemm.result).dtype.itemsize)
+        axis = gemm.axes[self.halo_axis]
+        halo = Halo(axis.taps, axis.dilation * config.block_n // self.halo_extent) if config.halo else Halo()
         return WgmmaTile(
-            config.block_m, config.block_n, 4 if config.splits > 1 else itemsize, is_fp8(gemm.source.dtype)
+            config.block_m, config.block_n, 4 if config.splits > 1 else itemsize, is_fp8(gemm.source.dtype), halo
         )
 
     def boxes(self, config: FpropConfig) -> Boxes:
@@ -165,6 +180,8 @@ class PreparedFprop:
             BoxAxis(count, 1 if gemm.is_dgrad else axis.stride, axis, size, gemm.is_dgrad)
             for count, axis, size in zip(positions, gemm.axes, gemm.source.shape[3:], strict=True)
         ]
+        if config.halo:
+            dims[self.halo_axis] = dims[self.halo_axis]._replace(halo_extent=self.halo_extent)
         store_cost = math.prod(gemm.phases) / cdiv(gemm.source.shape[2], self.block_k)
         best_width = layouts.row_length(gemm.result.dtype) if gemm.result.strides[5] == 1 else 1
         return choose_boxes(
@@ -224,7 +241,7 @@ def tile_map(image: View, gemm: FpropView, boxes: Boxes, config: FpropConfig) ->
         is_strip = filters * image.dtype.itemsize in (32, 64, layouts.ROW_BYTES)
         width, is_even = filters, is_strip and gemm.weights.shape[0] == config.block_m
     if can_step and config.splits == 1 and is_even and layouts.is_tma_ready_image(image):
-        return image_map(image, (*boxes.extents, width), boxes.steps(steps))
+        return image_map(image, (*boxes.extents, width), boxes.steps(steps), outermost=boxes.outermost)
     return None
 
 
@@ -238,6 +255,12 @@ def _epilogue_maps(gemm: FpropView, boxes: Boxes, config: FpropConfig) -> tuple[
     return (result_map, residual_map) if result_map and residual_map else (None, None)
 
 
+def _stores_pairs(tile: WgmmaTile, result_map: TensorMap | None) -> bool:
+    """To move single bytes through shared memory is slow. A warp that has two MMAs can take neighbouring filters."""
+    is_one_int8_box = result_map and (result_map.view.dtype, result_map.box[-1]) == (torch.int8, tile.block_m)
+    return bool(is_one_int8_box) and tile.block_m == 32 * tile.warps
+
+
 def _launch(
     prepared: PreparedFprop, config: FpropConfig, target: Target, output: FpropView, nan_flags: View | None
 ) -> Launch:
@@ -246,7 +269,10 @@ def _launch(
     filters, channels = gemm.weights.shape[0], gemm.source.shape[2]
     source_steps = boxes.steps((1, *(1 if gemm.is_dgrad else axis.stride for axis in gemm.axes)))
     loaded_filters = power_of_two(filters, 32, config.block_m)
-    if prepared.weights_transposed:
+    tile, (result_map, residual_map) = prepared.tile(config), _epilogue_maps(gemm, boxes, config)
+    if in_pairs := _stores_pairs(tile, result_map):
+        weights_map = filter_map(gemm.weights, config.block_m // 2, block_k, row_step=2)
+    elif prepared.weights_transposed:
         weights_map = filter_map(gemm.weights.permute(2, 1, 0, *SPACE), block_k, loaded_filters)
     else:
         weights_map = filter_map(gemm.weights, loaded_filters, block_k, gemm.tf32)
@@ -256,14 +282,16 @@ def _launch(
     filter_vector = 1 if store.ALONG_PIXELS.value else vector
     _, *box_counts, phases_d, phases_h, phases_w, groups, filter_tiles = tiles
     phases = map(Constant, (phases_d, phases_h, phases_w))
-    result_map, residual_map = _epilogue_maps(gemm, boxes, config)
+    source_box = [*boxes.extents, block_k]
+    if config.halo:
+        source_box[boxes.outermost] = prepared.halo_box_extent
     job = TmaFpropJob(
-        source_map=image_map(gemm.source, (*boxes.extents, block_k), source_steps, gemm.tf32),
+        source_map=image_map(gemm.source, tuple(source_box), source_steps, gemm.tf32, boxes.outermost),
         weights_map=weights_map,
         result_map=result_map,
         residual_map=residual_map,
         result=strided(output.result, int64_index, vector),
-        nan_flags=nan_flags and replace(nan_flags, aligned=False),  # one binary serves any offset
+        nan_flags=nan_flags,
         epilogue=device_epilogue(output.epilogue, output.activation, int64_index),
         norm=None,
         axes=im2col.device_axes(
@@ -278,10 +306,16 @@ def _launch(
         split_size=prepared.split_size(config.splits) if config.splits > 1 else channels,
         store=store,
         SPLIT_AXIS=Constant(prepared.split_dim - 3 if config.splits > 1 else -1),
+        OUTERMOST=Constant(boxes.outermost),
+        PAIRS=Constant(in_pairs),
         RUN=Constant(vector // filter_vector),
     )
-    tile = prepared.tile(config)
     stages = tile.stages(block_k * gemm.source.dtype.itemsize, target)
     shape = tile.shape(block_k, stages, (prepared.weights_transposed, True))
-    arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
-    return Launch(tma_fprop, (prepared.programs(config, target),), arguments, tile.warps, pdl=True)
+    programs, dtype = prepared.programs(config, target), partial_dtype(gemm.source.dtype)
+    arguments = {
+        "job": job,
+        "tiles": Tiles.of(math.prod(tiles), programs, tile, dtype, config.stream_k),
+        "shape": shape,
+    }
+    return Launch(tma_fprop, (programs,), arguments, tile.warps, pdl=True)

@@ -16,7 +16,6 @@ import triton
 import triton.language as tl
 
 from tridnn.core.integers import power_of_two
-from tridnn.core.limits import chunked
 from tridnn.core.schedule import Integer, Launch, Schedule, View
 from tridnn.core.target import Target
 from tridnn.kernels.indexing import address, needs_int64_index
@@ -28,7 +27,7 @@ from tridnn.ops.conv.solvers.igemm.fprop import FpropJob
 from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, least_block_k
 from tridnn.ops.conv.solvers.igemm.wgrad import WgradJob
 
-_PROGRAMS_PER_SM = 4
+_PROGRAMS_PER_SM = 2
 _FLAGS_PER_LOAD = tl.constexpr(256)
 _PIXELS_PER_CHECK = tl.constexpr(2048)
 
@@ -45,14 +44,35 @@ def _is_nan(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def repair_fprop(job: FpropJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor) -> None:
-    """Each program takes every `num_programs`-th tile, but only if the kernel before it raised a flag."""
+def lower_nan_flag(nan_flags: tl.tensor) -> None:
+    """What a TMA kernel that may leak does first."""
+    if nan_flags is not None:
+        pdl_wait(True, TRIGGERS=False)
+        tl.store(nan_flags + tl.program_id(0), 0)
+
+
+@triton.jit
+def flag_nans(nan_flags: tl.tensor, acc: tl.tensor, is_row: tl.tensor) -> None:
+    """And what it does with each tile. `is_row` is a column."""
+    if nan_flags is not None:
+        row_sums = tl.sum(acc, 1)[:, None]  # a NaN anywhere in a row shows in its sum
+        tl.store(nan_flags + tl.program_id(0) + is_row * 0, 1, (row_sums != row_sums) & is_row)
+
+
+@triton.jit
+def _is_any_raised(nan_flags: tl.tensor, count: tl.tensor) -> tl.tensor:
     pdl_wait(True)
     raised = tl.zeros((_FLAGS_PER_LOAD,), tl.int32)
-    for first in range(0, flag_count, _FLAGS_PER_LOAD):
+    for first in range(0, count, _FLAGS_PER_LOAD):
         flag = first + tl.arange(0, _FLAGS_PER_LOAD)
-        raised |= tl.load(nan_flags + flag, flag < flag_count, 0)
-    if _any(raised):
+        raised |= tl.load(nan_flags + flag, flag < count, 0)
+    return _any(raised)
+
+
+@triton.jit
+def repair_fprop(job: FpropJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor) -> None:
+    """Each program takes every `num_programs`-th tile, but only if a flag is raised."""
+    if _is_any_raised(nan_flags, flag_count):
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             index, mask = fprop.result_tile(job, tile)
             is_nan = _is_nan(address(job.result, index), mask)
@@ -61,19 +81,18 @@ def repair_fprop(job: FpropJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_cou
 
 
 @triton.jit
-def repair_wgrad(job: WgradJob, first_program: tl.tensor) -> None:
-    """One program owns a tile of the result. It stops summing once each of its NaNs has proved to be a true one."""
-    tile = first_program + tl.program_id(0)
-    pointers, mask = wgrad.result_tile(job, tile, 0)
-    pdl_wait(True)
-    is_nan = _is_nan(pointers, mask)
-    if _any(is_nan):
-        acc, pixels = tl.zeros((job.BLOCK_M, job.BLOCK_N), tl.float32), wgrad.pixel_count(job)
-        start = pixels * 0
-        while (start < pixels) & _any(is_nan & (acc == acc)):
-            acc += wgrad.sum_pixels(job, tile, start, tl.minimum(start + _PIXELS_PER_CHECK, pixels))
-            start += _PIXELS_PER_CHECK
-        tl.store(pointers, acc.to(job.result.base.dtype.element_ty), is_nan)
+def repair_wgrad(job: WgradJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor) -> None:
+    """Likewise. It stops summing a tile once each of its NaNs has proved to be a true one."""
+    if _is_any_raised(nan_flags, flag_count):
+        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+            pointers, mask = wgrad.result_tile(job, tile, 0)
+            is_nan = _is_nan(pointers, mask)
+            acc, pixels = tl.zeros((job.BLOCK_M, job.BLOCK_N), tl.float32), wgrad.pixel_count(job)
+            start = pixels * 0
+            while (start < pixels) & _any(is_nan & (acc == acc)):
+                acc += wgrad.sum_pixels(job, tile, start, tl.minimum(start + _PIXELS_PER_CHECK, pixels))
+                start += _PIXELS_PER_CHECK
+            tl.store(pointers, acc.to(job.result.base.dtype.element_ty), is_nan)
 
 
 def new_nan_flags(programs: int) -> View:
@@ -81,27 +100,30 @@ def new_nan_flags(programs: int) -> View:
     return View.scratch("nan_flags", (programs,), torch.int32)
 
 
-def with_fprop_repair(schedule: Schedule, problem: ConvProblem, target: Target, nan_flags: View) -> Schedule:
-    """Appends the repair. Its tile follows from the filter alone, so its bits depend on no batch and no config."""
-    gemm = FpropView.of(problem, target)
-    filters, _, channels = gemm.weights.shape[:3]
-    tile = IgemmTile(64, power_of_two(filters, 16, 64), power_of_two(channels, least_block_k(problem.dtype), 32))
-    tiles = math.prod(fprop.tile_counts(gemm, tile))
-    arguments = {
-        "job": fprop.fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps=False),
-        "tiles": Integer(tiles, int64_index=gemm.int64_index or needs_int64_index([], tiles)),
-        "nan_flags": nan_flags,
-        "flag_count": nan_flags.numel,
-    }
-    launch = Launch(repair_fprop, (min(tiles, _PROGRAMS_PER_SM * target.multiprocessors),), arguments, pdl=True)
+def with_repair(schedule: Schedule, problem: ConvProblem, target: Target, nan_flags: View | None) -> Schedule:
+    """Appends the repair, if there are flags. Its tile follows from the filter alone, and so do its bits."""
+    if nan_flags is None:
+        return schedule
+    is_wgrad = problem.direction == "backward_weights"
+    job, tiles = (_wgrad_job if is_wgrad else _fprop_job)(problem, target)
+    arguments = {"job": job, "tiles": tiles, "nan_flags": nan_flags, "flag_count": nan_flags.numel}
+    grid = (min(tiles.value, _PROGRAMS_PER_SM * target.multiprocessors),)
+    launch = Launch(repair_wgrad if is_wgrad else repair_fprop, grid, arguments, pdl=True)
     return replace(schedule, launches=[*schedule.launches, launch])
 
 
-def with_wgrad_repair(schedule: Schedule, problem: ConvProblem, target: Target) -> Schedule:
-    """Appends the repair. A weight gradient is small, so the launch reads all of it and needs no flags."""
+def _fprop_job(problem: ConvProblem, target: Target) -> tuple[FpropJob, Integer]:
+    gemm = FpropView.of(problem, target)
+    filters, _, channels = gemm.weights.shape[:3]
+    tile = IgemmTile(64, power_of_two(filters, 16, 64), power_of_two(channels, least_block_k(problem.dtype), 32))
+    job = fprop.fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps=False)
+    tiles = math.prod(fprop.tile_counts(gemm, tile))
+    return job, Integer(tiles, int64_index=gemm.int64_index or needs_int64_index([], tiles))
+
+
+def _wgrad_job(problem: ConvProblem, target: Target) -> tuple[WgradJob, Integer]:
     gemm = WgradView.of(problem, target)
     filters, _, *columns = gemm.result.shape
     tile = IgemmTile(power_of_two(filters, 16, 64), power_of_two(math.prod(columns), 16, 64), 64)
     job = wgrad.wgrad_job(gemm, tile, len(problem.geometry.stride), gemm.result.unsqueeze(0), 1, gemm.int64_index)
-    launch = Launch(repair_wgrad, (math.prod(wgrad.tile_counts(gemm, tile)),), {"job": job}, pdl=True)
-    return replace(schedule, launches=[*schedule.launches, *chunked(launch, target, gemm.int64_index)])
+    return job, Integer(math.prod(wgrad.tile_counts(gemm, tile)), int64_index=gemm.int64_index)

@@ -9,16 +9,22 @@ from tridnn.kernels.indexing import vector_length
 from tridnn.ops.conv.solvers.common.gemm_view import SPACE
 
 
-def image_map(view: View, box: tuple[int, ...], steps: tuple[int, ...], tf32: bool = False) -> TensorMap:
-    """Describes an image as [N, D, H, W, G * C]."""
+def image_map(
+    view: View, box: tuple[int, ...], steps: tuple[int, ...], tf32: bool = False, outermost: int = 0
+) -> TensorMap:
+    """Describes an image as [N, D, H, W, G * C], but with the `outermost` of those moved to the front."""
     samples, groups, channels, *space = view.shape
-    return _tensor_map(view, (samples, *space, groups * channels), box, (*steps, 1), tf32)
+    plain = _tensor_map(view, (samples, *space, groups * channels), box, (*steps, 1), tf32)
+    order = sorted(range(5), key=lambda dim: dim != outermost)
+    box, steps = (tuple(values[dim] for dim in order) for values in (plain.box, plain.steps))
+    return TensorMap(plain.view.permute(*order), box, steps, tf32)
 
 
-def filter_map(view: View, rows: int, columns: int, tf32: bool = False) -> TensorMap:
+def filter_map(view: View, rows: int, columns: int, tf32: bool = False, row_step: int = 1) -> TensorMap:
     """Describes a filter as [G * K, T, R, S, C], in boxes of one tap."""
     filters, groups, channels, *space = view.shape
-    return _tensor_map(view, (groups * filters, *space, channels), (rows, 1, 1, 1, columns), (1,) * 5, tf32)
+    box, steps = (rows, 1, 1, 1, columns), (row_step, 1, 1, 1, 1)
+    return _tensor_map(view, (groups * filters, *space, channels), box, steps, tf32)
 
 
 def _tensor_map(

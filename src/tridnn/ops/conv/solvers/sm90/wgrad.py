@@ -11,7 +11,8 @@ import torch
 from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
-from tridnn.kernels.hopper import WgmmaTile
+from tridnn.kernels.hopper.stream_k import Tiles, streamed_tiles
+from tridnn.kernels.hopper.tile import WgmmaTile
 from tridnn.kernels.indexing import hinted, needs_int64_index, strided, vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.problem import ConvProblem
@@ -23,7 +24,7 @@ from tridnn.ops.conv.solvers.sm90.boxes import BoxAxis, Boxes, choose_boxes
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import last_tile_start
 from tridnn.ops.conv.solvers.sm90.limits import sm90_refusal
 from tridnn.ops.conv.solvers.sm90.pdl import with_pdl
-from tridnn.ops.conv.solvers.sm90.repair import with_wgrad_repair
+from tridnn.ops.conv.solvers.sm90.repair import new_nan_flags, with_repair
 from tridnn.ops.conv.solvers.sm90.tensor_maps import image_map
 from tridnn.ops.conv.solvers.sm90.wgrad_kernel import TmaWgradJob, tma_wgrad
 
@@ -36,7 +37,7 @@ class WgradConfig:
     block_m: int  # filters
     block_n: int  # columns: taps by channels
     splits: int = 1  # at least: there are more if one would be longer than LONGEST_RUN
-    unsplit: int = 0  # the leading columns, which fill whole waves and so need no split-K
+    stream_k: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,31 +96,27 @@ class TmaWgrad:
 
     def schedule(self, problem: ConvProblem, target: Target, config: WgradConfig) -> Schedule:
         prepared = _prepare(problem, target, config.block_m)
-        schedule = with_pdl(_schedule(prepared, config, target), problem, len(prepared.launches))
-        return with_wgrad_repair(schedule, problem, target) if prepared.may_leak else schedule
+        # The boxes, and so the leaks, follow the batch. Beside layout transforms, one binary must serve either way.
+        has_flags = prepared.may_leak or (
+            prepared.launches and not prepared.is_sequence and max(problem.w.shape[2:]) > 1
+        )
+        nan_flags = new_nan_flags(_programs(prepared, config, target)) if has_flags else None
+        schedule = with_pdl(_schedule(prepared, config, target, nan_flags), problem, len(prepared.launches))
+        return with_repair(schedule, problem, target, nan_flags if prepared.may_leak else None)
 
 
-def _schedule(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> Schedule:
+def _schedule(prepared: _PreparedWgrad, config: WgradConfig, target: Target, nan_flags: View | None) -> Schedule:
     result, splits = prepared.gemm.result, _tiles(prepared, config)[0]
-    order = (TmaWgrad.name, prepared.boxes.extents, prepared.block, splits, config.unsplit)
-    if _reduces_all(prepared, config, target):
-        matrices, partials = _new_matrices(prepared, splits, torch.float32)
-        launches = [_launch(prepared, config, target, matrices), *splitk_reduce(partials, result, target)]
-        return Schedule([*prepared.launches, *launches], order, [*prepared.scratch, matrices])
-    scratch, unpack = list(prepared.scratch), []
-    if in_place := _as_matrices(prepared):
-        matrices = in_place
+    order = (TmaWgrad.name, prepared.boxes.extents, prepared.block, splits)
+    is_reduced = _is_reduced(prepared, config, target)
+    if not is_reduced and (matrices := _as_matrices(prepared)):
+        scratch, reduce = [], []
     else:
-        matrices, partials = _new_matrices(prepared, 1, result.dtype)
-        scratch, unpack = [*scratch, matrices], splitk_reduce(partials, result, target)
-    columns = matrices.shape[3]
-    launches = [_launch(prepared, replace(config, splits=1), target, matrices.narrow(3, 0, config.unsplit or columns))]
-    if config.unsplit:
-        tail = matrices.narrow(3, config.unsplit, columns - config.unsplit)
-        scratch.append(partials := View.scratch("tail", (splits, *tail.shape[1:]), torch.float32))
-        launches.append(_launch(prepared, config, target, partials, config.unsplit))
-        launches += splitk_reduce(partials.unsqueeze(1, 3), tail.unsqueeze(0, 2), target)
-    return Schedule([*prepared.launches, *launches, *unpack], order, scratch)
+        matrices, partials = _new_matrices(prepared, splits, torch.float32 if is_reduced else result.dtype)
+        scratch, reduce = [matrices], splitk_reduce(partials, result, target)
+    gemm = _launch(prepared, config, target, matrices, nan_flags)
+    scratch += [*prepared.scratch, *gemm.arguments["tiles"].scratch, *filter(None, [nan_flags])]
+    return Schedule([*prepared.launches, gemm, *reduce], order, scratch)
 
 
 @functools.lru_cache(maxsize=16)
@@ -152,6 +149,8 @@ def _is_preferred(prepared: _PreparedWgrad, config: WgradConfig) -> bool:
 
     Each tile is two binaries. Beside the layout transforms, varying batches afford two tiles, and varying lengths one.
     """
+    if config.stream_k and (config.splits > 1 or config.block_m == 64 or prepared.is_sequence):
+        return False
     if not prepared.launches:
         return True
     if prepared.is_sequence:
@@ -161,14 +160,14 @@ def _is_preferred(prepared: _PreparedWgrad, config: WgradConfig) -> bool:
     return config.block_m == 128 or prepared.filters % 256 > 0
 
 
-def _reduces_all(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> bool:
-    """Whether the whole result goes through the split-K reduction.
+def _is_reduced(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> bool:
+    """Whether the result goes through the split-K reduction.
 
     Beside its layout transforms, a layer that splits long sequences cannot afford other binaries for short ones.
     """
     splits, *tiles = _tiles(prepared, config)
     splits_when_long = prepared.is_sequence and 2 * math.prod(tiles) <= target.multiprocessors
-    return not config.unsplit and (splits * prepared.block > 1 or (splits_when_long and bool(prepared.launches)))
+    return splits * prepared.block > 1 or (splits_when_long and bool(prepared.launches))
 
 
 def _new_matrices(prepared: _PreparedWgrad, splits: int, dtype: torch.dtype) -> tuple[View, View]:
@@ -213,38 +212,35 @@ def _widths(prepared: _PreparedWgrad) -> list[int]:
 
 def _splits(prepared: _PreparedWgrad, tile: WgradConfig, target: Target) -> list[WgradConfig]:
     """Lists the splits of a tile that fill a few whole waves, with none empty."""
-    least, *others, column_tiles = _tiles(prepared, tile)
-    boxes = math.prod(prepared.boxes.counts)
+    (least, *tiles), boxes = _tiles(prepared, tile), math.prod(prepared.boxes.counts)
 
-    def filling(waves: int, column_tiles: int) -> WgradConfig:
-        most = max(min(waves * target.multiprocessors // (math.prod(others) * column_tiles), boxes // 2), least)
-        return replace(tile, splits=cdiv(boxes, cdiv(boxes, most)))
+    def filling(count: int) -> WgradConfig:
+        return replace(tile, splits=cdiv(boxes, cdiv(boxes, max(min(count, boxes // 2), least))))
 
-    choices = [filling(waves, column_tiles) for waves in range(4)]
-    unsplit = cost_model.in_whole_waves(column_tiles, math.prod(others), target)
-    if unsplit and least == prepared.block == 1 and (rest := filling(1, column_tiles - unsplit)).splits > 1:
-        choices.append(replace(rest, unsplit=unsplit * tile.block_n))
+    choices = [filling(waves * target.multiprocessors // math.prod(tiles)) for waves in range(4)]
+    overfull = filling(cdiv(target.multiprocessors, math.prod(tiles)))
+    if streamed_tiles(overfull.splits * math.prod(tiles), target.multiprocessors):
+        choices.append(replace(overfull, stream_k=True))
     return list(dict.fromkeys(choices))
 
 
-def _tiles(prepared: _PreparedWgrad, config: WgradConfig, columns: int | None = None) -> tuple[int, ...]:
+def _tiles(prepared: _PreparedWgrad, config: WgradConfig) -> tuple[int, ...]:
     """The grid of tiles: splits, groups, tiles of filters, tiles of columns."""
-    groups, filters, all_columns = prepared.matrices
+    groups, filters, columns = prepared.matrices
     splits = max(config.splits, cdiv(math.prod(prepared.boxes.counts) * _BLOCK_K, LONGEST_RUN))
-    return splits, groups, cdiv(filters, config.block_m), cdiv(columns or all_columns, config.block_n)
+    return splits, groups, cdiv(filters, config.block_m), cdiv(columns, config.block_n)
+
+
+def _programs(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> int:
+    return min(math.prod(_tiles(prepared, config)), target.multiprocessors)
 
 
 def _microseconds(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> float:
-    pieces = [
-        (config, prepared.matrices[2] - config.unsplit),
-        (WgradConfig(config.block_m, config.block_n), config.unsplit),
-    ]
-    launches = [_work(prepared, each, columns, target) for each, columns in pieces if columns]
-    return cost_model.microseconds(launches, len(prepared.launches), target)
+    return cost_model.microseconds(_work(prepared, config, target), len(prepared.launches), target)
 
 
-def _work(prepared: _PreparedWgrad, config: WgradConfig, columns: int, target: Target) -> cost_model.GemmWork:
-    gemm, tiles, (groups, filters, all_columns) = prepared.gemm, _tiles(prepared, config, columns), prepared.matrices
+def _work(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> cost_model.GemmWork:
+    gemm, tiles, (groups, filters, columns) = prepared.gemm, _tiles(prepared, config), prepared.matrices
     is_direct = tiles[0] * prepared.block == 1
     tile = WgmmaTile(config.block_m, config.block_n, gemm.result.dtype.itemsize if is_direct else 4)
     strips, height = config.block_n // prepared.strip, power_of_two(filters, 16, config.block_m)
@@ -261,16 +257,17 @@ def _work(prepared: _PreparedWgrad, config: WgradConfig, columns: int, target: T
             cost_model.TmaLoad(cdiv(height, 64) * _BLOCK_K, 2 * min(height, 64), reuse=tiles[3]),
         ),
         stages=tile.stages(2 * _BLOCK_K, target, stores_from_registers=tile.result_itemsize > 2),
-        least_traffic=(gemm.x.nbytes + gemm.dy.nbytes) * columns // all_columns,
+        least_traffic=gemm.x.nbytes + gemm.dy.nbytes,
         partial_bytes=0 if is_direct else 4 * tiles[0] * groups * filters * columns,
+        stream_k=config.stream_k,
     )
 
 
 def _launch(
-    prepared: _PreparedWgrad, config: WgradConfig, target: Target, result: View, first_column: int = 0
+    prepared: _PreparedWgrad, config: WgradConfig, target: Target, result: View, nan_flags: View | None
 ) -> Launch:
     (_, _, filters, columns), gemm, boxes = result.shape, prepared.gemm, prepared.boxes
-    tiles = _tiles(prepared, config, columns)
+    tiles = _tiles(prepared, config)
     by_tma = result.dtype.itemsize == 2 and result.aligned and result.strides[1] % 8 == 0
     x_steps = boxes.steps((1, *(axis.stride for axis in gemm.axes)))
     job = TmaWgradJob(
@@ -278,6 +275,7 @@ def _launch(
         dy_map=image_map(gemm.dy, (*boxes.extents, power_of_two(filters, 16, config.block_m)), (1,) * 4),
         result_map=TensorMap(result, (1, 1, config.block_m, config.block_n), (1,) * 4) if by_tma else None,
         result=strided(result, needs_int64_index([result]), 2),
+        nan_flags=nan_flags,
         axes=im2col.device_axes(gemm.axes, gemm.x, gemm.dy, is_dgrad=False, int64_index=False, dynamic_filter=True),
         tiles=tiles,
         boxes=boxes.counts,
@@ -287,13 +285,16 @@ def _launch(
         dy_channels=gemm.dy.shape[2],
         filters=filters,
         last_filter=last_tile_start(filters, config.block_m),
-        first_strip=first_column // prepared.strip,
         columns=hinted(columns, 8),
         strips_per_tap=cdiv(gemm.x.shape[2], prepared.strip),
         STRIP_WIDTH=Constant(prepared.strip),
     )
     tile = WgmmaTile(config.block_m, config.block_n, result.dtype.itemsize)
     shape = tile.shape(_BLOCK_K, tile.stages(2 * _BLOCK_K, target, stores_from_registers=not by_tma), (True, False))
-    arguments = {"job": job, "tiles": math.prod(tiles), "shape": shape}
-    programs = min(math.prod(tiles), target.multiprocessors)
+    programs = _programs(prepared, config, target)
+    arguments = {
+        "job": job,
+        "tiles": Tiles.of(math.prod(tiles), programs, tile, torch.float32, config.stream_k),
+        "shape": shape,
+    }
     return Launch(tma_wgrad, (programs,), arguments, tile.warps, pdl=True)

@@ -21,7 +21,6 @@ from tridnn.ops.conv.solvers.igemm.conv1x1 import is_1x1, layout_refusal
 from tridnn.ops.conv.solvers.sm90.fprop_configs import ranked_configs
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
 from tridnn.ops.conv.solvers.sm90.limits import sm90_refusal
-from tridnn.ops.conv.solvers.sm90.repair import with_wgrad_repair
 
 _LEAST_BATCH = 4
 _THIN_CHANNELS = 128
@@ -95,9 +94,7 @@ class TmaAcrossBatch:
         return ranked_configs(dict.fromkeys((64, 128), _prepare_across_batch(problem, target)), target)
 
     def schedule(self, problem: ConvProblem, target: Target, config: FpropConfig) -> Schedule:
-        prepared = _prepare_across_batch(problem, target)
-        schedule = prepared.schedule(problem, config, target)
-        return with_wgrad_repair(schedule, problem, target) if prepared.may_leak else schedule
+        return _prepare_across_batch(problem, target).schedule(problem, config, target)
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,18 +7,14 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tridnn.kernels.hopper import (
-    EpilogueSmem,
-    GemmShape,
-    Pipeline,
-    acquire_stage,
-    load_box,
-    persistent_gemm,
-    store_box,
-    write_epilogue_smem,
-)
+from tridnn.kernels.hopper.epilogue import EpilogueSmem, store_box, write_epilogue_smem
+from tridnn.kernels.hopper.gemm import persistent_gemm
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.stream_k import Tiles
+from tridnn.kernels.hopper.tile import GemmShape
 from tridnn.kernels.indexing import address, successor, unravel
 from tridnn.ops.conv.solvers.common import im2col
+from tridnn.ops.conv.solvers.sm90.repair import flag_nans, lower_nan_flag
 
 
 class TmaWgradJob(NamedTuple):
@@ -26,6 +22,7 @@ class TmaWgradJob(NamedTuple):
     dy_map: Any
     result_map: Any  # None where the result is stored through pointers
     result: Any  # [splits, groups, filters, columns]
+    nan_flags: Any  # one for each program, or None: see repair.py
     axes: Any
     tiles: Any  # splits, groups, tiles of filters, tiles of columns
     boxes: Any  # along four dimensions
@@ -35,7 +32,6 @@ class TmaWgradJob(NamedTuple):
     dy_channels: Any
     filters: Any
     last_filter: Any
-    first_strip: Any  # where the columns of `result` start among all
     columns: Any
     strips_per_tap: Any
     STRIP_WIDTH: Any  # channels
@@ -48,40 +44,48 @@ def _k_steps(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape) -> Any:
 
 
 @gluon.jit
-def _load(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, pipeline: Pipeline, step: gl.tensor) -> Any:
+def _load(
+    job: TmaWgradJob,
+    tile: gl.tensor,
+    first: gl.tensor,
+    stop: gl.tensor,
+    shape: GemmShape,
+    pipeline: Pipeline,
+    step: gl.tensor,
+) -> None:
     split, g, filter_tile, column_tile = unravel(tile, job.tiles)
     STRIP_WIDTH: gl.constexpr = job.STRIP_WIDTH
     STRIPS: gl.constexpr = shape.BLOCK_N // STRIP_WIDTH
     strips = ()  # type: Any
     for strip in gl.static_range(STRIPS):
         # Past the last column the last strip is loaded again, which is quicker than TMA's zero fill.
-        place = job.first_strip + gl.minimum(column_tile * STRIPS + strip, job.columns // STRIP_WIDTH - 1)
+        place = gl.minimum(column_tile * STRIPS + strip, job.columns // STRIP_WIDTH - 1)
         t, r, s, block = unravel(place, (1, job.axes[1].TAPS, job.axes[2].TAPS, job.strips_per_tap))
         strips = strips + (((t, r, s), g * job.x_channels + block * STRIP_WIDTH),)
     windows = im2col.windows(job.axes, (0, 0, 0))
     k = g * job.dy_channels + gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter)
-    box = unravel(split * job.split_size, job.boxes)
-    for _ in range(_k_steps(job, tile, shape)):
+    box = unravel(split * job.split_size + first, job.boxes)
+    for _ in range(first, stop):
         n = box[0] << job.box_bits[0]
         corner = (box[1] << job.box_bits[1], box[2] << job.box_bits[2], box[3] << job.box_bits[3])
         box = successor(box, job.boxes)
         stage = acquire_stage(
             pipeline, step, shape, job.dy_map.block_type.nbytes + STRIPS * job.x_map.block_type.nbytes
         )
-        load_box(job.dy_map, (n,) + corner + (k,), pipeline.a, stage, pipeline.full)
+        load_box(job.dy_map, (n,) + corner + (k,), pipeline.a, stage, pipeline.full.index(stage))
         for strip in gl.static_range(STRIPS):
             at = im2col.padded_positions(job.axes, windows, corner, strips[strip][0])
-            load_box(job.x_map, (n,) + at + (strips[strip][1],), pipeline.b, stage, pipeline.full, strip)
+            load_box(job.x_map, (n,) + at + (strips[strip][1],), pipeline.b, stage, pipeline.full.index(stage), strip)
         step += 1
-    return step
 
 
 @gluon.jit
 def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
     split, g, filter_tile, column_tile = unravel(tile, job.tiles)
     first_k, values = gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter), acc.to(job.result.base.dtype.element_ty)
+    k = first_k + gl.arange(0, shape.BLOCK_M, gl.SliceLayout(1, acc.type.layout))[:, None]
+    flag_nans(job.nan_flags, acc, k < job.filters)
     if job.result_map is None:
-        k = first_k + gl.arange(0, shape.BLOCK_M, gl.SliceLayout(1, acc.type.layout))[:, None]
         column = column_tile * shape.BLOCK_N + gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, acc.type.layout))[None, :]
         gl.store(address(job.result, (split, g, k, column)), values, (k < job.filters) & (column < job.columns))
     else:
@@ -90,8 +94,9 @@ def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tenso
 
 
 @gluon.jit
-def tma_wgrad(job: TmaWgradJob, tiles: gl.tensor, shape: GemmShape) -> None:
+def tma_wgrad(job: TmaWgradJob, tiles: Tiles, shape: GemmShape) -> None:
     """A tile is BLOCK_M filters of one group by BLOCK_N columns, in strips of channels that each have their own tap."""
+    lower_nan_flag(job.nan_flags)
     persistent_gemm(
         job,
         tiles,

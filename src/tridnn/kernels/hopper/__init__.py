@@ -1,0 +1,1 @@
+"""A persistent, warp-specialised GEMM for Hopper, in Gluon. Start at gemm.py."""
