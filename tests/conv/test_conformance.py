@@ -5,18 +5,14 @@ import math
 import pytest
 import torch
 
-import tridnn
 from support.compiling import ARCHITECTURES, compile_schedule, uses_matrix_units
 from support.conformance import verify_candidates
 from support.conv_cases import CASES, DIRECTIONS, problem_of
 from support.hopper import SMALL_HOPPER, emulate
-from tridnn.ops.conv.solvers.sm90 import cost_model
+from support.solving import runnable
+from tridnn.ops.conv.solvers.sm90 import cost_model, fprop_configs
 
 CPU = torch.device("cpu")
-
-
-def runnable(problem, target=None):
-    return [candidate for candidate in tridnn.explain(problem, target) if candidate.refusal is None]
 
 
 def some_of_each_solver(candidates, *places):
@@ -109,6 +105,17 @@ def test_the_configs_of_large_problems(layer, direction, is_wanted, device, monk
     wanted = [each for each in runnable(problem, SMALL_HOPPER) if each.solver == "tma" and is_wanted(each.config)]
     assert wanted
     verify_candidates(problem, wanted[:1], device, repeats=0)
+
+
+@pytest.mark.interpreter
+def test_a_sum_that_must_be_split_can_have_a_halo(monkeypatch):
+    emulate(monkeypatch)
+    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
+    monkeypatch.setattr(fprop_configs, "LONGEST_RUN", 512)
+    problem = problem_of("bf16 x=2x128x7x5:last w=64x128x3x2:last padding=1 bias=64", "forward")
+    wanted = [each for each in runnable(problem, SMALL_HOPPER) if each.solver == "tma" and each.config.halo]
+    assert wanted[0].config.splits == 2
+    verify_candidates(problem, wanted[:1], CPU, repeats=0)
 
 
 @pytest.mark.gpu

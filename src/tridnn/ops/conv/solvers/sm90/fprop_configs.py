@@ -8,10 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from tridnn.core.integers import cdiv, power_of_two, round_up
-from tridnn.core.schedule import View
+from tridnn.core.integers import cdiv, power_of_two
 from tridnn.core.target import Target
 from tridnn.kernels.hopper.gemm import INT8_MMA_COLUMNS
 from tridnn.kernels.hopper.stream_k import streamed_tiles
@@ -19,10 +16,9 @@ from tridnn.kernels.indexing import vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView
 from tridnn.ops.conv.solvers.sm90 import cost_model
+from tridnn.ops.conv.solvers.sm90.fprop_preference import is_preferred, stores_channels
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
 
-_LONG_SUM = 2**12  # terms of K: with split-K, even large tiles then fill the GPU
-_HALO_OVERHANG = 1.1
 _INVARIANT_SPLITS = (2, 3, 4, 6, 8, 16)
 _CALL_US = 4  # the host hides so small a difference
 
@@ -40,7 +36,7 @@ class Order(NamedTuple):
 def ranked_configs(by_block_m: ByBlockM, target: Target) -> list[FpropConfig]:
     """Lists configs, the best first."""
     choices = list(_estimates(by_block_m, target))
-    best = min(choices, key=lambda choice: not _is_preferred(by_block_m[choice.block_m].direct, choice))
+    best = min(choices, key=lambda choice: not is_preferred(by_block_m[choice.block_m].direct, choice))
     basic = [choice for choice in choices if not (choice.halo or choice.stream_k)]
     unsplit = min(basic, key=lambda choice: choice.splits)  # other solvers may share its summation order
     offered = {*choices[: cost_model.MAX_CONFIGS], *basic[: cost_model.MAX_CONFIGS], unsplit}
@@ -101,57 +97,12 @@ def _choices(prepared: PreparedFprop, block_m: int, target: Target, splits: Sequ
     return [each for each in choices if (wgmma := prepared.tile(each)).fits and wgmma.stages(block_k_bytes, target) > 2]
 
 
-def _stores_channels(result: View) -> bool:
-    return result.strides[2] == 1 and result.shape[2] % vector_length(result) == 0
-
-
 def _fills_128(gemm: FpropView) -> bool:
     """Whether a BLOCK_M of 128 is worth trying. A larger block of outputs is not, if they are stored one by one."""
     if gemm.block == (1, 1, 1) or gemm.result.shape[2] * math.prod(gemm.block) > 128:
         return gemm.weights.shape[0] > 64
     has_rows = gemm.block[2] == gemm.result.strides[5] == 1 and gemm.result.shape[5] % vector_length(gemm.result) == 0
-    return gemm.weights.shape[0] > 64 and (has_rows or _stores_channels(gemm.result))
-
-
-def _is_preferred(prepared: PreparedFprop, config: FpropConfig) -> bool:
-    """Whether the heuristic may pick this config. It keeps to a few tiles, so that new sizes soon stop compiling."""
-    tile, result = (config.block_m, config.block_n), prepared.gemm.result
-    if config.splits > 1:
-        filters, _, *terms = prepared.gemm.weights.shape
-        large = (128, 128) if filters > 64 else (64, 256)
-        small = (64, 128) if math.prod(terms) > 2 * _LONG_SUM and prepared.halo_axis >= 0 else (64, 64)
-        return math.prod(terms) > _LONG_SUM if tile == large else tile == small and math.prod(terms) <= LONGEST_RUN
-    filters = prepared.gemm.weights.shape[0]
-    if not (_suits_halo(prepared, config) and _suits_stream_k(prepared, config)):
-        return False
-    if result.dtype == torch.int8 and tile == (128, 256):  # it cannot store pairs
-        return False
-    if _stores_channels(result):
-        is_narrow = tile == (64, 64) or (prepared.is_sequence and config.block_m == 64 < filters)
-        return not (is_narrow and prepared.transforms)
-    has_room = not prepared.is_sequence and (result.shape[2] % 8 == 0 or result.strides[2] == 1 < result.shape[2] < 8)
-    return tile in ((64, 128), (128, 128)) or (
-        has_room and (config.halo or tile == (128 if -filters % 128 < 64 else 64, 256))
-    )
-
-
-def _suits_halo(prepared: PreparedFprop, config: FpropConfig) -> bool:
-    """A layer whose halo wastes little takes it, in place of the widest plain ones."""
-    gemm, tile = prepared.gemm, (config.block_m, config.block_n)
-    filters, length = gemm.weights.shape[0], gemm.positions[1 + prepared.halo_axis]
-    if prepared.halo_axis < 0 or (round_up(length, prepared.halo_extent) > _HALO_OVERHANG * length and filters > 64):
-        return not config.halo
-    if gemm.source.dtype.itemsize == 1:
-        return True
-    if config.halo:
-        return tile == (64, 256) or (tile, filters) == ((128, 128), 128) or (tile == (128, 256) and 64 < filters < 128)
-    return config.block_n < 256 or (config.block_m == 128 and gemm.block != (1, 1, 1))
-
-
-def _suits_stream_k(prepared: PreparedFprop, config: FpropConfig) -> bool:
-    """Only a second consumer hides the hand-over."""
-    is_useful = config.halo or (config.block_m == 128 and not prepared.is_sequence)
-    return not config.stream_k or (is_useful and config.block_m * config.block_n == 128 * 128)
+    return gemm.weights.shape[0] > 64 and (has_rows or stores_channels(gemm.result))
 
 
 def _microseconds(prepared: PreparedFprop, config: FpropConfig, target: Target) -> float:
@@ -182,7 +133,7 @@ def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_
         least_traffic=gemm.source.nbytes + gemm.weights.nbytes + gemm.result.nbytes,
         partial_bytes=4 * config.splits * gemm.result.numel if config.splits > 1 else 0,
         unevenness=math.prod(map(cdiv, gemm.weights.shape[3:], gemm.phases)) / taps if taps else 1,
-        scattered=config.splits == 1 and not _stores_channels(gemm.result),
+        scattered=config.splits == 1 and not stores_channels(gemm.result),
         halo_boxes=tile.b_rows / box_rows / tile.halo.taps if config.halo else 0,
         overhang=tiles[-1] * config.block_m / max(gemm.weights.shape[0], 64),
         widest_mma=256 if gemm.source.dtype.is_floating_point else INT8_MMA_COLUMNS.value,
