@@ -43,6 +43,16 @@ def described(candidate):
     return candidate.solver, list(config_fields(candidate.config).values())
 
 
+# By the end of a problem's text.
+NEW_SPLITS = {"groups=8": ("atomic", [16, 128, 64, 4, 3, 5]), "groups=96": ("split_k", [16, 16, 64, 4, 3, 4])}
+
+
+def is_new(problem, candidate):
+    """0.2.0 had no such config. It shares the rejection of the nearest that there was."""
+    has_new_switch = getattr(candidate.config, "halo", False) or getattr(candidate.config, "stream_k", False)
+    return has_new_switch or described(candidate) == NEW_SPLITS.get(problem.split()[-1])
+
+
 def joins_samples(problem):
     """Such a batch norm now tiles one run of pixels. A tile that a small batch left part empty has grown."""
     return re.match(r"norm \w+ \w+ batch x=\S+:last", problem)
@@ -82,9 +92,9 @@ def test_the_same_kernels_are_picked_and_rejected(install):
             problem = expected["problem"]
             chosen, *others = tridnn.explain(Problem.parse(problem), entry["arch"])
             assert described(chosen) == as_today(problem, *expected["pick"])
-            rejected = [described(each) for each in others if "a search rejected" in (each.refusal or "")]
-            assert all(as_today(problem, *each) in rejected for each in expected["rejected"])
-            assert bool(rejected) == bool(expected["rejected"])
+            rejected = [each for each in others if "a search rejected" in (each.refusal or "")]
+            known = [described(each) for each in rejected if not is_new(problem, each)]
+            assert sorted(known) == sorted(as_today(problem, *each) for each in expected["rejected"])
 
 
 def test_every_old_result_names_a_config_of_today():
