@@ -20,7 +20,7 @@ from tridnn.kernels.indexing import address, is_below, needs_int64_index, stride
 from tridnn.kernels.sums import LONGEST_RUN, accumulator_type, round_and_mma
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import im2col
-from tridnn.ops.conv.solvers.common.gemm_view import Axis, WgradView, is_channels_last
+from tridnn.ops.conv.solvers.common.gemm_view import WgradView, is_channels_last
 from tridnn.ops.conv.solvers.common.layouts import Transforms, mergeable_dims
 from tridnn.ops.conv.solvers.common.split_k import new_partials, splitk_reduce
 from tridnn.ops.conv.solvers.common.transform_kernel import merge_into_last_axis
@@ -244,21 +244,20 @@ def _split_choices(problem: ConvProblem, target: Target) -> list[SplitKConfig]:
     gemm, choices = WgradView.of(problem, target), []
     for tile in _tile_choices(problem, target):
         resident = target.multiprocessors * (4 if tile.warps == 2 else 2)
-        choices.append(SplitKConfig(tile, _evenest_splits(gemm, tile, resident, target)))
-        for programs in (resident, 2 * resident):
-            splits = min(programs // max(math.prod(tile_counts(gemm, tile)), 1), gemm.pixels // _SHORTEST_SPLIT)
-            choices.append(SplitKConfig(tile, max(splits, 1)))
+        tiles, most = max(math.prod(tile_counts(gemm, tile)), 1), gemm.pixels // _SHORTEST_SPLIT
+        filling, doubled = (max(min(programs // tiles, most), 1) for programs in (resident, 2 * resident))
+        evenest = _evenest_splits(gemm, tiles, filling, resident, target.multiprocessors)
+        choices += [SplitKConfig(tile, splits) for splits in (evenest, filling, doubled)]
     return list(dict.fromkeys([*choices, SplitKConfig(choices[0].tile, 2)]))
 
 
-def _evenest_splits(gemm: WgradView, tile: IgemmTile, resident: int, target: Target) -> int:
-    tiles, multiprocessors = max(math.prod(tile_counts(gemm, tile)), 1), target.multiprocessors
+def _evenest_splits(gemm: WgradView, tiles: int, least: int, resident: int, multiprocessors: int) -> int:
+    """Where the splits are few, some more may share the work out better."""
 
     def pixels_per_multiprocessor(splits: int) -> float:
         busiest = cdiv(max(tiles * splits, resident), multiprocessors) * gemm.pixels / splits
         return busiest + (splits > 1) * splits * tiles / multiprocessors * _SPLIT_COST[gemm.x.dtype.itemsize]
 
-    least = max(min(resident // tiles, gemm.pixels // _SHORTEST_SPLIT), 1)
     return min(range(least, least + 4 if least < 4 else least + 1), key=pixels_per_multiprocessor)
 
 
@@ -301,11 +300,11 @@ def _launches(
 
 def _as_samples(gemm: WgradView) -> list[View] | None:
     """Views each pixel of x and dy as a sample, if the filter is 1x1 and one stride steps through them all."""
-    merged = merge_into_last_axis([gemm.x, gemm.dy], mergeable_dims(gemm.axes, gemm.x, gemm.dy))
-    is_flat = set(gemm.axes) == {Axis()} and gemm.x.strides[2] == 1 and gemm.x.shape[3:] == gemm.dy.shape[3:]
-    return (
-        [view.permute(5, 1, 2, 3, 4, 0) for view in merged] if is_flat and merged[0].shape[5] == gemm.pixels else None
-    )
+    dims = mergeable_dims(gemm.axes, gemm.x, gemm.dy)
+    if 0 not in dims or gemm.x.strides[2] != 1:
+        return None
+    merged = merge_into_last_axis([gemm.x, gemm.dy], dims)
+    return [view.permute(5, 1, 2, 3, 4, 0) for view in merged] if merged[0].shape[5] == gemm.pixels else None
 
 
 def wgrad_job(gemm: WgradView, tile: IgemmTile, rank: int, result: View, splits: int, int64_index: bool) -> WgradJob:
