@@ -1,6 +1,7 @@
 """A cost model of the TMA kernels, close enough to rank their configs with no timing run.
 
-The rates were fitted to the times of each config on an H100; docs/performance.md says how near the ranking comes.
+The rates were fitted to the times of each config on an H100. Those of the halo, stream-K and overhang were set by hand,
+from times on an H200. docs/performance.md says how near the ranking comes.
 """
 
 from __future__ import annotations
