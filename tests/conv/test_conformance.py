@@ -10,6 +10,7 @@ from support.conformance import verify_candidates
 from support.conv_cases import CASES, DIRECTIONS, problem_of
 from support.hopper import SMALL_HOPPER, emulate
 from support.solving import runnable
+from tridnn.ops.conv.solvers.igemm import widened
 from tridnn.ops.conv.solvers.sm90 import cost_model, fprop_configs
 
 CPU = torch.device("cpu")
@@ -41,6 +42,28 @@ def test_portable_solvers_in_the_interpreter(layer, direction):
     verify_candidates(problem, candidates, CPU, repeats=0)
 
 
+WIDENED = [
+    *(
+        (layer, direction)
+        for layer in ("stem", "narrow groups", "ragged groups", "fp64")
+        for direction in DIRECTIONS[:3]
+    ),
+    *(("patches", direction) for direction in DIRECTIONS[:3]),
+    ("thin output in blocks", "forward"),
+    ("thin output", "backward_weights"),
+    ("transposed", "forward"),
+    ("transposed", "backward_data"),
+    ("tf32 thin", "backward_weights"),
+]
+
+
+@pytest.mark.parametrize(("layer", "direction"), WIDENED)
+def test_the_portable_kernels_on_widened_layers(layer, direction, device, monkeypatch):
+    monkeypatch.setattr(widened, "_SMALL_SAMPLE", 0)
+    problem = problem_of(layer, direction)
+    verify_candidates(problem, runnable(problem, solver="widened")[:1], device, repeats=0)
+
+
 def served_by_tma(layer, direction):
     return any(candidate.solver.startswith("tma") for candidate in runnable(problem_of(layer, direction), "sm_90"))
 
@@ -67,6 +90,10 @@ def streams_with_halo(config):
     return config.stream_k and config.halo
 
 
+def is_192_wide(config):
+    return config.block_n == 192
+
+
 def has_blocks(config):
     """Under 65 filters, a tile of 128 takes a block of positions for one."""
     return config.block_m == 128
@@ -86,6 +113,10 @@ RARE_CONFIGS = [
     ("bf16 x=7x128x16x8:last w=128x128x3x2:last padding=1,0", "backward_data", streams_with_halo),
     ("bf16 x=4x256x4x14:last w=64x256x1x7:last", "backward_weights", streams),
     ("fp16 x=4x256x4x14 w=56x256x1x7", "backward_weights", streams),
+    ("bf16 x=3x64x9x13:last w=136x64x1x1:last bias=136 residual=3x136x9x13:last", "forward", is_192_wide),
+    ("fp16 x=5x32x15x16:last w=128x32x2x3:last stride=2 padding=1", "forward", is_192_wide),
+    ("bf16 x=1x128x23x32 w=32x128x3x1 stride=2,1", "backward_data", is_192_wide),
+    ("bf16 x=2x128x5x6:last w=128x128x1x3:last padding=0,1", "backward_weights", is_192_wide),
     ("bf16 x=1x64x5x7:last w=64x64x3x3:last padding=1 bias=64", "forward", has_blocks),
     ("bf16 x=1x128x4x6:last w=128x32x3x3:last padding=1 groups=4 bias=128", "forward", has_blocks),
     ("fp16 x=1x64x7x8 w=40x64x3x3 padding=1", "backward_data", has_blocks),
@@ -171,3 +202,22 @@ def test_a_halo_compiles_with_stream_k():
 def test_wider_types_compile(layer, arch):
     for direction in ("forward", "backward_weights"):
         assert compile_schedule(runnable(problem_of(layer, direction), arch)[0].schedule, arch)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.smoke), "gfx942"])
+@pytest.mark.parametrize("direction", DIRECTIONS[:3])
+def test_a_widened_layer_compiles_with_its_repair(direction, arch):
+    first = runnable(problem_of("fp16 x=2x64x64x64:last w=3x64x3x3:last padding=1", direction), arch)[0]
+    assert first.solver == "widened" or direction == "backward_data"
+    assert uses_matrix_units(compile_schedule(first.schedule, arch))
+
+
+@pytest.mark.offline
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("layer", "block_n"), [("bf16 x=128x2048x7x7:last w=512x2048x1x1", 192), ("tf32 x=32x512x1000 w=1024x512x1", 128)]
+)
+def test_two_accumulators_and_swapped_operands_compile(layer, block_n):
+    first = runnable(problem_of(layer, "forward"), "sm_90", records=False)[0]
+    assert first.config.block_n == block_n and uses_matrix_units(compile_schedule(first.schedule, "sm_90"))

@@ -21,6 +21,10 @@ for text, solver in zip(sys.argv[1::2], sys.argv[2::2]):
     torch.cuda.synchronize()
     print("ran", solver)
 """
+TILES_OF_192 = [
+    ("bf16 x=127x2048x7x7:last w=512x2048x1x1:last", "forward"),
+    ("bf16 x=64x512x7x7:last w=512x512x3x3:last padding=1", "backward_weights"),
+]
 
 
 def requests_that_reach_every_kernel(target=None):
@@ -52,6 +56,10 @@ def test_some_requests_take_stream_k():
     assert fprop.halo
 
 
+def test_some_requests_have_tiles_of_192():
+    assert all(runnable(problem_of(*each), "sm_90", records=False)[0].config.block_n == 192 for each in TILES_OF_192)
+
+
 def test_the_requests_reach_every_solver_of_hopper():
     reached = {(problem.direction, solver) for problem, solver in requests_that_reach_every_kernel("sm_90")}
     listed = registry.solvers_by_direction(tridnn.ConvProblem).items()
@@ -63,7 +71,7 @@ def test_the_requests_reach_every_solver_of_hopper():
 def test_memcheck_finds_nothing_in_any_solver():
     requests = requests_that_reach_every_kernel()
     if torch.cuda.get_device_capability() == (9, 0):
-        requests += requests_with_stream_k()
+        requests += [*requests_with_stream_k(), *((problem_of(*each), "tma") for each in TILES_OF_192)]
     plans_of(requests)  # fills Triton's cache, since compiling is slow under the sanitizer
     memcheck = (SANITIZER, "--tool=memcheck", "--padding=256", "--error-exitcode=1")
     words = [str(word) for request in requests for word in request]

@@ -9,6 +9,7 @@ from support.conv_cases import DIRECTIONS, problem_of
 from support.hopper import SMALL_HOPPER, emulate
 from support.solving import real_inputs, run_poisoned, runnable
 from tridnn.ops.conv.reference import reference
+from tridnn.ops.conv.solvers.igemm import widened
 from tridnn.runtime.plan import Plan
 from tridnn.tuning.verification import laid_out
 
@@ -74,9 +75,24 @@ def meets_padding(problem, expected):
 @pytest.mark.parametrize(("layer", "direction"), [(name, each) for name, (_, *all_) in LEAKY.items() for each in all_])
 def test_a_non_finite_value_reaches_only_the_sums_that_it_is_a_term_of(layer, direction, device, monkeypatch):
     problem = problem_of(LEAKY[layer][0], direction)
+    assert_no_leak(problem, each_kernel(problem, device, monkeypatch), device)
+
+
+@pytest.mark.parametrize(
+    ("layer", "direction"),
+    [("merged groups", FORWARD), ("merged groups", DGRAD), ("folded taps", DGRAD), ("swapped operands", WGRAD)],
+)
+def test_nor_does_it_reach_further_in_a_widened_layer(layer, direction, device, monkeypatch):
+    monkeypatch.setattr(widened, "_SMALL_SAMPLE", 0)
+    problem = problem_of(LEAKY[layer][0], direction)
+    assert_no_leak(problem, [Plan(problem, runnable(problem, solver="widened")[0], device)], device)
+
+
+def assert_no_leak(problem, plans, device):
+    direction = problem.direction
     clean = real_inputs(problem, device)
     is_scatter = direction != WGRAD and problem.geometry.transposed == (direction == FORWARD)
-    for plan in each_kernel(problem, device, monkeypatch):
+    for plan in plans:
         for place, value in ((0, -math.inf), (1, math.inf), *[(0, math.nan), (1, math.nan)] * (device.type == "cuda")):
             inputs = list(clean)
             inputs[place] = laid_out(planted(clean[place], value), list(problem.inputs.values())[place])

@@ -261,9 +261,11 @@ def test_each_tile_on_the_gpu(dtype, monkeypatch):
     monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
     layer = f"{dtype} x=37x256x23x21:last w=320x256x3x3:last padding=1 activation=relu"
     problem = scaled(layer, 320, residual="37x320x23x21:last")
-    tiles = {(each.solver, each.config.block_m, each.config.block_n): each for each in reversed(runnable(problem))}
-    wanted = [("tma", 128, 256), ("tma", 128, 128), ("tma", 64, 128), ("implicit_gemm", 128, 128)]
-    check(problem, [tiles[each] for each in wanted if each in tiles], GPU)
+    unsplit = [each for each in reversed(runnable(problem)) if each.solver != "split_k"]
+    tiles = {(each.solver, each.config.block_m, each.config.block_n): each for each in unsplit}
+    wanted = [("tma", 128, 256), ("tma", 128, 192), ("tma", 128, 128), ("tma", 64, 128), ("implicit_gemm", 128, 128)]
+    split = runnable(problem, solver="split_k")[0]
+    check(problem, [*(tiles[each] for each in wanted if each in tiles), split], GPU)
 
 
 @pytest.mark.gpu

@@ -46,7 +46,7 @@ BACKWARD = [
     ("tf32 x=2x72x150:last w=32x72x3 padding=1 residual=IMAGE", "2x72x150", "batch parameter_gradients=no"),
 ]
 PROBLEMS = [*(fused("forward", *each) for each in FORWARD), *(fused("backward_data", *each) for each in BACKWARD)]
-TILES = [FpropConfig(*tile) for tile in ((128, 128), (64, 64), (64, 256), (128, 256), (64, 128))]
+TILES = [FpropConfig(*tile) for tile in ((128, 128), (64, 64), (64, 256), (64, 128), (128, 192), (128, 256))]
 
 
 def in_the_epilogue(problem, config):
@@ -72,7 +72,7 @@ def hopper(device, monkeypatch):
 def test_the_epilogue(problem, hopper):
     assert Problem.parse(str(problem)) == problem
     verifier = Verifier(problem, hopper, None if hopper.type == "cuda" else 0)
-    for config in fitting_tiles(problem)[: None if hopper.type == "cuda" else 1]:
+    for config in fitting_tiles(problem)[:: 1 if hopper.type == "cuda" else 4]:
         verifier.check(Plan(problem, in_the_epilogue(problem, config), hopper))
 
 

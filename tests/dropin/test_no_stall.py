@@ -70,7 +70,8 @@ SWEEPS = {
     ids=["channels-first", "channels-last", "tf32"],
 )
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_200_shapes_need_few_kernels(sweep, dtype, channels_last, direction):
+def test_200_shapes_need_few_kernels(sweep, dtype, channels_last, direction, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     weight, settings, shape_at = SWEEPS[sweep]
     w, kernels = meta(weight, dtype, channels_last and len(weight) > 3), set()
     for step in range(1, 201):

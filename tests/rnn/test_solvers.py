@@ -206,3 +206,14 @@ def test_every_solver_compiles_onto_the_matrix_units(direction, arch):
     for candidate in firsts.values():
         recurrence = next(launch for launch in candidate.schedule.launches if "S" in launch.arguments)
         assert uses_matrix_units(compile_schedule(replace(candidate.schedule, launches=[recurrence]), arch))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_the_gemms_of_a_thin_layer_fill_the_gpu(arch):
+    """The solver for squeeze-and-excitation gates takes such shapes too, but never splits a sum."""
+    problem, target = (
+        RnnProblem.parse("rnn backward fp16 lstm steps=336 batch=256 input=16 hidden=64"),
+        Target.named(arch),
+    )
+    wgrads = [each for each in choose(problem, target, current_options()).schedule.launches if "wgrad" in each.name]
+    assert wgrads and all(launch.grid[0] > target.multiprocessors // 2 for launch in wgrads)

@@ -67,11 +67,11 @@ class Pipeline:
 
     def __init__(self, shape, acc):
         self.a, self.b = defaultdict(list), defaultdict(list)  # the strips of each stage
-        self.full = SimpleNamespace(index=lambda stage: self, expected_bytes=0)
+        self.expected_bytes = 0
         self.shape, self.acc, self.acquired, self.multiplied = shape, acc, 0, 0
 
     def multiply_until(self, stop):
-        assert self.full.expected_bytes == 0, "a stage would wait for bytes that never come"
+        assert self.expected_bytes == 0, "a stage would wait for bytes that never come"
         shape = self.shape
         for step in range(self.multiplied, stop):
             a = torch.cat(self.a[step % int(shape.STAGES)], int(bool(shape.A_TRANSPOSED)))
@@ -84,8 +84,7 @@ class Pipeline:
     def _b(self, step):
         shape = self.shape
         load, tap = divmod(step, int(shape.TAPS))
-        boxes = int(shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT) // len(self.b[0][0]) if shape.TAPS > 1 else 1
-        b = torch.cat([torch.cat(self.b[load % int(shape.B_STAGES) * boxes + box], 1) for box in range(boxes)])
+        b = torch.cat(self.b[load % int(shape.B_STAGES)], int(not shape.B_TRANSPOSED))
         return b.narrow(0, int(tap * shape.SHIFT), int(shape.BLOCK_N)).T if shape.B_TRANSPOSED else b
 
 
@@ -93,22 +92,28 @@ def acquire_stage(pipeline, step, shape, expected_bytes):
     assert int(step) == pipeline.acquired
     pipeline.acquired += 1
     pipeline.multiply_until(pipeline.acquired - int(shape.STAGES))
-    pipeline.full.expected_bytes = int(expected_bytes)
+    pipeline.expected_bytes = int(expected_bytes)
     return int(step) % int(shape.STAGES)
 
 
-def load_box(descriptor, corner, stages, stage, pipeline, strip=0):
-    stages[int(stage)][int(strip) :] = [descriptor.load(corner)]
-    pipeline.full.expected_bytes -= descriptor.block_type.nbytes
+def load_a(descriptor, corner, pipeline, stage, box=0):
+    pipeline.a[int(stage)][int(box) :] = [descriptor.load(corner)]
+    pipeline.expected_bytes -= descriptor.block_type.nbytes
+
+
+def load_b(descriptor, corner, pipeline, step, shape, box):
+    pipeline.b[int(step) // int(shape.TAPS) % int(shape.B_STAGES)][int(box) :] = [descriptor.load(corner)]
+    pipeline.expected_bytes -= descriptor.block_type.nbytes
 
 
 def row_indices(acc):
     return acc, tl.arange(0, acc.shape[0])[:, None]
 
 
-def load_epilogue_smem(descriptor, corner, smem):
+def load_epilogue_smem(descriptor, corners, smem, shape):
     assert smem.arrived == len(smem.loads), "two loads would race"
-    smem.loads.append(descriptor.load(corner))
+    assert len(corners) * shape.CHUNK == shape.BLOCK_N
+    smem.loads.append([descriptor.load(corner) for corner in corners])
 
 
 def wait_epilogue_smem(smem, load, loads):
@@ -116,9 +121,9 @@ def wait_epilogue_smem(smem, load, loads):
     smem.arrived, smem.expected = load + 1, loads
 
 
-def read_epilogue_smem(smem, like, chunk=0):
-    assert smem.arrived == len(smem.loads)
-    return _tensor(smem.loads[-1].split(int(like.shape[1]))[chunk].T.contiguous())
+def read_chunk(smem, shape, chunk, like, first=0):
+    assert smem.arrived == len(smem.loads) and int(chunk) not in smem.written
+    return _tensor(smem.loads[-1][int(chunk)].narrow(0, int(first), int(like.shape[1])).T.contiguous())
 
 
 def narrowed(values, dtype):
@@ -130,20 +135,20 @@ def _tensor(values):
     return tl.tensor(interpreter._Handle(values.numpy(), dtype), tl.block_type(dtype, list(values.shape)))
 
 
-def write_epilogue_smem(epilogue_smem, values):
-    epilogue_smem.values = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
+def write_chunk(smem, shape, chunk, values):
+    smem.written[int(chunk) % int(shape.BUFFERS)] = torch.from_numpy(np.array(interpreter._widened(values.handle).data))
 
 
-def read_int8_pairs(smem, like):
-    return read_epilogue_smem(smem, like)
+def read_int8_pairs(smem, shape, chunk, like):
+    return read_chunk(smem, shape, chunk, like)
 
 
-def write_int8_pairs(smem, values):
-    write_epilogue_smem(smem, round_to(values, tl.int8).permute(1, 0))
+def write_int8_pairs(smem, shape, chunk, values):
+    write_chunk(smem, shape, chunk, round_to(values, tl.int8).permute(1, 0))
 
 
-def store_box(descriptor, corner, epilogue_smem, strip=0):
-    descriptor.store(corner, epilogue_smem.values.split(descriptor.box[-1], dim=1)[strip])
+def store_box(descriptor, corner, smem, shape, chunk, strip=0):
+    descriptor.store(corner, smem.written[int(chunk) % int(shape.BUFFERS)].split(descriptor.box[-1], dim=1)[strip])
 
 
 def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, epilogue, prefetch=None):
@@ -162,10 +167,11 @@ def persistent_gemm(job, tiles, shape, a_map, b_map, result_map, k_steps, load, 
         if not finishes:
             HANDED_OVER[program, int(tile), int(stop)] = pipeline.acc
             continue
-        epilogue_smem = SimpleNamespace(loads=[], arrived=0, expected=0)
+        epilogue_smem = SimpleNamespace(loads=[], arrived=0, expected=0, written={})
+        chunks = [_tensor(chunk.contiguous()) for chunk in pipeline.acc.split(int(shape.CHUNK), 1)]
         if prefetch:
             prefetch(job, tile, shape, epilogue_smem)
-        epilogue(job, tile, shape, _tensor(pipeline.acc), epilogue_smem)
+        epilogue(job, tile, shape, tl.tuple(chunks), epilogue_smem)
         assert len(epilogue_smem.loads) == epilogue_smem.arrived == epilogue_smem.expected
 
 
@@ -176,6 +182,7 @@ class PlainLanguage:
     arange = staticmethod(lambda start, stop, layout: tl.arange(start, stop))
     convert_layout = staticmethod(lambda values, layout, assert_trivial=False: values)
     full_like = staticmethod(lambda like, value: tl.full(like.shape, value, like.dtype))
+    to_tensor = staticmethod(lambda value: tl.full((), value, tl.int32))
     num_warps = staticmethod(lambda: 4)
 
     def __getattr__(self, name):
@@ -196,9 +203,9 @@ def emulate(monkeypatch):
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
     monkeypatch.setattr(epilogue, "gl", PlainLanguage())
     monkeypatch.setattr(stream_k, "gl", PlainLanguage())
-    stand_ins = (acquire_stage, load_box, row_indices, narrowed, store_box, persistent_gemm)
+    stand_ins = (acquire_stage, load_a, load_b, row_indices, narrowed, store_box, persistent_gemm)
     stand_ins += (read_int8_pairs, write_int8_pairs)
     for module in (conv1x1, fprop_kernel, wgrad_kernel, conv_norm_kernels):
         monkeypatch.setattr(module, "gl", PlainLanguage())
-        for stand_in in (*stand_ins, load_epilogue_smem, wait_epilogue_smem, read_epilogue_smem, write_epilogue_smem):
+        for stand_in in (*stand_ins, load_epilogue_smem, wait_epilogue_smem, read_chunk, write_chunk):
             monkeypatch.setattr(module, stand_in.__name__, stand_in, raising=False)

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import tridnn
 from tridnn.cli import main
 from tridnn.core.problem import Problem
+from tridnn.ops.conv.solvers.sm90 import cost_model
 from tridnn.planner.ranking import identity
 from tridnn.tuning import migration, records, store
 from tridnn.tuning.records import Result, config_fields
@@ -50,7 +51,9 @@ NEW_SPLITS = {"groups=8": ("atomic", [16, 128, 64, 4, 3, 5]), "groups=96": ("spl
 def is_new(problem, candidate):
     """0.2.0 had no such config. It shares the rejection of the nearest that there was."""
     has_new_switch = getattr(candidate.config, "halo", False) or getattr(candidate.config, "stream_k", False)
-    return has_new_switch or described(candidate) == NEW_SPLITS.get(problem.split()[-1])
+    is_192_wide = getattr(candidate.config, "block_n", None) == 192
+    is_new_solver = candidate.solver == "widened" or (candidate.solver == "split_k" and "weights" not in problem)
+    return has_new_switch or is_192_wide or is_new_solver or described(candidate) == NEW_SPLITS.get(problem.split()[-1])
 
 
 def joins_samples(problem):
@@ -97,7 +100,8 @@ def test_the_same_kernels_are_picked_and_rejected(install):
             assert sorted(known) == sorted(as_today(problem, *each) for each in expected["rejected"])
 
 
-def test_every_old_result_names_a_config_of_today():
+def test_every_old_result_names_a_config_of_today(monkeypatch):
+    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
     for record in records.decode(EXPORT.read_bytes(), "export"):
         problem = Problem.parse(record.problem)
         offered = [identity(problem, each) for each in heuristic(problem, record.arch)]

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tridnn.kernels.hopper.smem import as_byte_pairs, barrier, box_view, tma_load, tma_store
+from tridnn.kernels.hopper.tile import GemmShape
 
 # Four fp32 values to four saturated bytes, the first lowest. `cvt.pack` shifts its last operand up by two bytes.
 _PACK_INT8 = (
@@ -28,7 +29,7 @@ _FROM_INT8_PAIRS = gl.constexpr(
 
 
 class EpilogueSmem(NamedTuple):
-    """A consumer's buffer for one tile. What the epilogue loads, and then what it stores, pass through it in turn."""
+    """A consumer's buffers, each for a chunk. What the epilogue loads, and then what it stores, pass through them."""
 
     matrices: Any  # of all consumers
     consumer: Any
@@ -72,6 +73,14 @@ def split_columns(tile: gl.tensor, WIDTH: gl.constexpr) -> Any:
 
 
 @gluon.jit
+def as_chunks(parts: gl.tuple, WIDTH: gl.constexpr) -> Any:
+    chunks = ()  # type: Any
+    for part in gl.static_range(len(parts)):
+        chunks = chunks + split_columns(parts[part], WIDTH)
+    return [row_indices(chunk)[0] for chunk in chunks]
+
+
+@gluon.jit
 def join_columns(chunks: gl.tuple) -> Any:
     if len(chunks) == 1:
         return chunks[0]
@@ -81,14 +90,20 @@ def join_columns(chunks: gl.tuple) -> Any:
 
 
 @gluon.jit
-def load_epilogue_smem(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem) -> None:
-    """Starts a TMA load of the box at `corner`, once the buffer's previous contents have been read."""
+def _buffer(smem: EpilogueSmem, shape: GemmShape, chunk: gl.tensor) -> Any:
+    return smem.consumer * shape.BUFFERS + chunk % shape.BUFFERS
+
+
+@gluon.jit
+def load_epilogue_smem(tensor_map: gl.tensor, corners: gl.tuple, smem: EpilogueSmem, shape: GemmShape) -> None:
+    """Starts a TMA load of each chunk's box, once the buffers' previous contents have been read."""
     tma.store_wait(0)
     hopper.fence_async_shared()
     barrier()
     full = smem.barriers.index(2 + smem.consumer)
-    mbarrier.expect(full, tensor_map.block_type.nbytes)
-    tma_load(tensor_map, corner, full, box_view(tensor_map, smem.matrices, smem.consumer, 0))
+    mbarrier.expect(full, len(corners) * tensor_map.block_type.nbytes)
+    for chunk in gl.static_range(len(corners)):
+        tma_load(tensor_map, corners[chunk], full, box_view(tensor_map, smem.matrices, _buffer(smem, shape, chunk), 0))
 
 
 @gluon.jit
@@ -98,15 +113,15 @@ def wait_epilogue_smem(smem: EpilogueSmem, LOAD: gl.constexpr, LOADS: gl.constex
 
 
 @gluon.jit
-def read_epilogue_smem(smem: EpilogueSmem, like: gl.tensor, CHUNK: gl.constexpr = 0) -> Any:
-    """The buffer's tile, transposed, in the layout of `like`. If that is narrower, the CHUNK-th run of its columns."""
-    rows = smem.matrices.index(smem.consumer).slice(CHUNK * like.shape[1], like.shape[1])
+def read_chunk(smem: EpilogueSmem, shape: GemmShape, chunk: gl.tensor, like: gl.tensor, FIRST: gl.constexpr = 0) -> Any:
+    """A loaded chunk, transposed, in the layout of `like`. If that is narrower, its columns from FIRST on."""
+    rows = smem.matrices.index(_buffer(smem, shape, chunk)).slice(FIRST, like.shape[1])
     return rows.permute((1, 0)).load(like.type.layout)
 
 
 @gluon.jit
-def _write(matrix: gl.tensor, values: gl.tensor) -> None:
-    tma.store_wait(0)
+def _write(matrix: gl.tensor, values: gl.tensor, PENDING: gl.constexpr) -> None:
+    tma.store_wait(PENDING)
     barrier()
     matrix.store(values)
     hopper.fence_async_shared()
@@ -114,9 +129,9 @@ def _write(matrix: gl.tensor, values: gl.tensor) -> None:
 
 
 @gluon.jit
-def write_epilogue_smem(smem: EpilogueSmem, values: gl.tensor) -> None:
-    """Writes a tile to this consumer's epilogue buffer, once the previous TMA store has read it."""
-    _write(smem.matrices.index(smem.consumer), values)
+def write_chunk(smem: EpilogueSmem, shape: GemmShape, chunk: gl.tensor, values: gl.tensor) -> None:
+    """Writes a chunk to its buffer, once the TMA store of that buffer's previous chunk has read it."""
+    _write(smem.matrices.index(_buffer(smem, shape, chunk)), values, shape.BUFFERS - 1)
 
 
 @gluon.jit
@@ -125,24 +140,31 @@ def _even_and_odd_rows(tile: gl.tensor) -> Any:
 
 
 @gluon.jit
-def read_int8_pairs(smem: EpilogueSmem, like: gl.tensor) -> Any:
-    """`read_epilogue_smem` in fp32, for a thread that holds pairs of neighbouring rows."""
+def read_int8_pairs(smem: EpilogueSmem, shape: GemmShape, chunk: gl.tensor, like: gl.tensor) -> Any:
+    """`read_chunk` in fp32, for a thread that holds pairs of neighbouring rows."""
     layout: gl.constexpr = _even_and_odd_rows(like)[0].type.layout
-    pairs = as_byte_pairs(smem.matrices.index(smem.consumer)).permute((1, 0)).load(layout)
+    pairs = as_byte_pairs(smem.matrices.index(_buffer(smem, shape, chunk))).permute((1, 0)).load(layout)
     even, odd = gl.inline_asm_elementwise(_FROM_INT8_PAIRS, "=r,=r,=r,=r,r", [pairs], (gl.float32, gl.float32), True, 2)
     tile = gl.join(even, odd).permute(0, 2, 1).reshape(like.shape)
     return gl.convert_layout(tile, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def write_int8_pairs(smem: EpilogueSmem, values: gl.tensor) -> None:
-    """Rounds such a tile, and writes it transposed."""
+def write_int8_pairs(smem: EpilogueSmem, shape: GemmShape, chunk: gl.tensor, values: gl.tensor) -> None:
+    """Rounds such a chunk, and writes it transposed."""
     even, odd = _even_and_odd_rows(values)
     pairs = gl.inline_asm_elementwise(_TO_INT8_PAIRS, "=r,r,r,r,r", [even, odd], gl.int16, True, 2)
-    _write(as_byte_pairs(smem.matrices.index(smem.consumer)), pairs.permute(1, 0))
+    _write(as_byte_pairs(smem.matrices.index(_buffer(smem, shape, chunk))), pairs.permute(1, 0), shape.BUFFERS - 1)
 
 
 @gluon.jit
-def store_box(tensor_map: gl.tensor, corner: gl.tuple, smem: EpilogueSmem, STRIP: gl.constexpr = 0) -> None:
-    """Starts a TMA store of one strip of the epilogue buffer to the box at `corner`."""
-    tma_store(tensor_map, corner, box_view(tensor_map, smem.matrices, smem.consumer, STRIP))
+def store_box(
+    tensor_map: gl.tensor,
+    corner: gl.tuple,
+    smem: EpilogueSmem,
+    shape: GemmShape,
+    chunk: gl.tensor,
+    STRIP: gl.constexpr = 0,
+) -> None:
+    """Starts a TMA store of one strip of a chunk to the box at `corner`."""
+    tma_store(tensor_map, corner, box_view(tensor_map, smem.matrices, _buffer(smem, shape, chunk), STRIP))

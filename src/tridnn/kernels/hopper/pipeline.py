@@ -16,9 +16,15 @@ class Pipeline(NamedTuple):
     """The stages of both operands in shared memory."""
 
     a: Any
-    b: Any
+    b: Any  # a tuple: a matrix has a power of two of columns, so 192 are two
     full: Any  # mbarriers, one for each stage
     empty: Any
+
+
+@gluon.constexpr_function
+def widths(block_n: int) -> tuple[int, ...]:
+    """The powers of two that make up a tile's columns. Each has its own MMAs and its own accumulator."""
+    return (128, 64) if block_n == 192 else (block_n,)
 
 
 @gluon.jit
@@ -27,18 +33,23 @@ def allocate_pipeline(a_map: gl.tensor, b_map: gl.tensor, shape: GemmShape) -> A
         a = allocate_matrices(a_map, shape.STAGES, shape.BLOCK_K, shape.BLOCK_M)
     else:
         a = allocate_matrices(a_map, shape.STAGES, shape.BLOCK_M, shape.BLOCK_K)
+    b = ()  # type: Any
     if shape.TAPS > 1:  # a matrix has a power of two of rows, so each box is one
         BOX_ROWS: gl.constexpr = b_map.block_type.shape[-2]
-        b = allocate_matrices(
-            b_map,
-            shape.B_STAGES * (shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT) // BOX_ROWS,
-            BOX_ROWS,
-            shape.BLOCK_K,
+        b = (
+            allocate_matrices(
+                b_map,
+                shape.B_STAGES * (shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT) // BOX_ROWS,
+                BOX_ROWS,
+                shape.BLOCK_K,
+            ),
         )
-    elif shape.B_TRANSPOSED:
-        b = allocate_matrices(b_map, shape.STAGES, shape.BLOCK_N, shape.BLOCK_K)
     else:
-        b = allocate_matrices(b_map, shape.STAGES, shape.BLOCK_K, shape.BLOCK_N)
+        for part in gl.static_range(len(widths(shape.BLOCK_N))):
+            if shape.B_TRANSPOSED:
+                b = b + (allocate_matrices(b_map, shape.STAGES, widths(shape.BLOCK_N)[part], shape.BLOCK_K),)
+            else:
+                b = b + (allocate_matrices(b_map, shape.STAGES, shape.BLOCK_K, widths(shape.BLOCK_N)[part]),)
     return Pipeline(a, b, allocate_barriers(shape.STAGES), allocate_barriers(shape.STAGES))
 
 
@@ -61,16 +72,25 @@ def acquire_stage(pipeline: Pipeline, step: gl.tensor, shape: GemmShape, BYTES: 
 
 
 @gluon.jit
-def load_box(
-    tensor_map: gl.tensor,
-    corner: gl.tuple,
-    stages: gl.tensor,
-    stage: gl.tensor,
-    full: gl.tensor,
-    STRIP: gl.constexpr = 0,
+def load_a(
+    tensor_map: gl.tensor, corner: gl.tuple, pipeline: Pipeline, stage: gl.tensor, BOX: gl.constexpr = 0
 ) -> None:
-    """Starts a TMA load of the box at `corner` into one strip of a stage. The mbarrier `full` counts its bytes."""
-    tma_load(tensor_map, corner, full, box_view(tensor_map, stages, stage, STRIP))
+    """Starts a TMA load of the box at `corner`, as the BOX-th of a stage."""
+    tma_load(tensor_map, corner, pipeline.full.index(stage), box_view(tensor_map, pipeline.a, stage, BOX))
+
+
+@gluon.jit
+def load_b(
+    tensor_map: gl.tensor, corner: gl.tuple, pipeline: Pipeline, step: gl.tensor, shape: GemmShape, BOX: gl.constexpr
+) -> None:
+    """Likewise, for the stage of this step."""
+    stage = step % shape.STAGES
+    BOXES: gl.constexpr = pipeline.b[0].numel // shape.B_STAGES // tensor_map.block_type.numel
+    if shape.TAPS > 1:
+        place = box_view(tensor_map, pipeline.b[0], step // shape.TAPS % shape.B_STAGES * BOXES + BOX, 0)
+    else:
+        place = box_view(tensor_map, pipeline.b[BOX // BOXES], stage, BOX % BOXES)
+    tma_load(tensor_map, corner, pipeline.full.index(stage), place)
 
 
 @gluon.jit
@@ -79,15 +99,15 @@ def wait_stage(pipeline: Pipeline, step: gl.tensor, shape: GemmShape, pred: gl.t
 
 
 @gluon.jit
-def stage_operands(pipeline: Pipeline, step: gl.tensor, shape: GemmShape) -> Any:
-    """This step's A as [BLOCK_M, BLOCK_K], and its B as [BLOCK_K, BLOCK_N]."""
+def stage_operands(pipeline: Pipeline, step: gl.tensor, shape: GemmShape, PART: gl.constexpr = 0) -> Any:
+    """This step's A as [BLOCK_M, BLOCK_K], and one part of its B as [BLOCK_K, columns]."""
     a = pipeline.a.index(step % shape.STAGES)
     if shape.TAPS > 1:
-        ROWS: gl.constexpr = pipeline.b.shape[0] * pipeline.b.shape[1] // shape.B_STAGES
+        ROWS: gl.constexpr = shape.BLOCK_N + (shape.TAPS - 1) * shape.SHIFT
         first = step // shape.TAPS % shape.B_STAGES * ROWS + step % shape.TAPS * shape.SHIFT
-        b = rows_from(pipeline.b, first, shape.BLOCK_N, shape.SHIFT & -shape.SHIFT)
+        b = rows_from(pipeline.b[0], first, shape.BLOCK_N, shape.SHIFT & -shape.SHIFT)
     else:
-        b = pipeline.b.index(step % shape.STAGES)
+        b = pipeline.b[PART].index(step % shape.STAGES)
     return a.permute((1, 0)) if shape.A_TRANSPOSED else a, b.permute((1, 0)) if shape.B_TRANSPOSED else b
 
 

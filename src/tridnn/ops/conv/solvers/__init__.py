@@ -12,9 +12,15 @@ from tridnn.ops.conv.solvers.bias import SumBias
 from tridnn.ops.conv.solvers.common.joining import joined as joined
 from tridnn.ops.conv.solvers.depthwise.solvers import DepthwiseFprop, DepthwiseWgrad
 from tridnn.ops.conv.solvers.igemm.conv1x1 import Conv1x1, Conv1x1Wgrad
-from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, ImplicitGemmNhwc
-from tridnn.ops.conv.solvers.igemm.linear import MAX_BATCH, Linear, LinearWgrad
-from tridnn.ops.conv.solvers.igemm.wgrad import AtomicWgrad, ImplicitGemmWgrad, SplitKWgrad, SplitKWgradNhwc
+from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, ImplicitGemmNhwc, SplitKFprop
+from tridnn.ops.conv.solvers.igemm.linear import Linear, LinearWgrad
+from tridnn.ops.conv.solvers.igemm.wgrad import (
+    AtomicWgrad,
+    ImplicitGemmWgrad,
+    SplitKWgrad,
+    SplitKWgradNhwc,
+)
+from tridnn.ops.conv.solvers.igemm.widened import WidenedFprop, WidenedWgrad
 from tridnn.ops.conv.solvers.sm90.conv1x1 import TmaConv1x1
 from tridnn.ops.conv.solvers.sm90.fprop import TmaFprop
 from tridnn.ops.conv.solvers.sm90.wgrad import TmaWgrad
@@ -26,6 +32,8 @@ _FPROP_AND_DGRAD: Sequence[Solver] = (
     TmaConv1x1(),
     Conv1x1(),
     TmaFprop(),
+    WidenedFprop(),
+    SplitKFprop(),
     ImplicitGemmNhwc(),
     ImplicitGemm(),
 )
@@ -40,6 +48,7 @@ SOLVERS: Mapping[str, Sequence[Solver]] = {
         Conv1x1Wgrad(),
         TmaWgrad(),
         TmaAcrossBatch(),
+        WidenedWgrad(),
         SplitKWgradNhwc(),
         SplitKWgrad(),
         AtomicWgrad(),
@@ -50,5 +59,5 @@ SOLVERS: Mapping[str, Sequence[Solver]] = {
 
 
 def ranked(problem: ConvProblem, solvers: Sequence[Solver], target: Target) -> Sequence[Solver]:
-    """A large batch is no ground for a refusal, since `batch_invariant` keeps every batch to one solver."""
-    return sorted(solvers, key=lambda solver: solver.name == Linear.name and problem.x.shape[0] > MAX_BATCH)
+    """A solver may define `comes_last`. The batch is no ground for a refusal: `batch_invariant` keeps to one solver."""
+    return sorted(solvers, key=lambda solver: hasattr(solver, "comes_last") and solver.comes_last(problem, target))

@@ -13,12 +13,13 @@ from triton.experimental.gluon import language as gl
 
 from tridnn.kernels.access import pointers, read, write
 from tridnn.kernels.activations import activation_gradient, masked_gradient
+from tridnn.kernels.division import coordinates
 from tridnn.kernels.hopper.epilogue import (
     EpilogueSmem,
+    as_chunks,
     join_columns,
-    load_epilogue_smem,
     narrowed,
-    read_epilogue_smem,
+    read_chunk,
     row_indices,
     split_columns,
     wait_epilogue_smem,
@@ -29,18 +30,18 @@ from tridnn.kernels.hopper.tile import GemmShape
 from tridnn.kernels.indexing import Strided, cdiv
 from tridnn.ops.conv.solvers.sm90.fprop_kernel import (
     TmaFpropJob,
-    box_corner,
     finish_tile,
     k_steps,
     load_operands,
+    load_tile,
     locate,
     prefetch_residual,
     result_pixels,
-    store_tile,
+    store_chunk,
 )
 
 MASK_WORD = gl.constexpr(16)  # channels whose bits one load brings: a thread has two of their rows
-_CHUNK = gl.constexpr(32)  # columns: a warp has a lane for each
+_SLICE = gl.constexpr(32)  # columns: a warp has a lane for each
 
 
 class Moments(NamedTuple):
@@ -68,19 +69,29 @@ class GradientSums(NamedTuple):
 def _box_pixels(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
     """How many of the tile's columns lie inside the result."""
     _split, first_n, corner, phases, _g, _k = locate(job, tile, shape)
-    pixels = gl.minimum(job.samples - first_n, 1 << job.box_bits[0])
+    pixels = gl.minimum(job.samples - first_n, job.extents[0])
     for dim in gl.static_range(3):
         size = cdiv(job.axes[dim].result_size - phases[dim], job.axes[dim].PHASES)
-        pixels *= gl.minimum(gl.maximum(size - corner[dim], 0), 1 << job.box_bits[dim + 1])
+        pixels *= gl.minimum(gl.maximum(size - corner[dim], 0), job.extents[dim + 1])
     return pixels
 
 
 @gluon.jit
-def _is_inside(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, like: gl.tensor) -> Any:
-    """Threads share the columns here. Each working out all of its own would take as many registers as the tile."""
+def _is_inside(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, chunk: gl.tensor, like: gl.tensor) -> Any:
+    """Threads share a chunk's columns here, since each working out all of its own would take too many registers."""
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    is_inside = result_pixels(job, tile, shape, gl.arange(0, shape.BLOCK_N, layout))[2]
+    is_inside = result_pixels(job, tile, shape, chunk * shape.CHUNK + gl.arange(0, shape.CHUNK, layout))[2]
     return gl.convert_layout(is_inside, gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@gluon.jit
+def _fill_outside(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, value: gl.tensor) -> Any:
+    if _box_pixels(job, tile, shape) < shape.BLOCK_N:
+        filled = ()  # type: Any
+        for i in gl.static_range(len(chunks)):
+            filled = filled + (gl.where(_is_inside(job, tile, shape, gl.to_tensor(i), chunks[i]), chunks[i], value),)
+        chunks = filled
+    return chunks
 
 
 @gluon.jit
@@ -101,23 +112,29 @@ def _row_sums(tile: gl.tensor, row: gl.tensor) -> Any:
 def _partial_index(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, row: gl.tensor) -> Any:
     """The number of the tile's box, the channel of each row, and whether there is such a channel."""
     _split, _n, _corner, _phases, g, first_k = locate(job, tile, shape)
-    return tile // (job.tiles[8] * job.tiles[9]), g * job.filters + first_k + row, first_k + row < job.filters
+    return coordinates(tile, job.tiles[7:])[0], g * job.filters + first_k + row, first_k + row < job.filters
 
 
 @gluon.jit
-def _moments_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
-    values, row = row_indices(finish_tile(job, tile, shape, acc, smem).to(gl.float32))
-    pixels = _box_pixels(job, tile, shape)
-    if pixels == shape.BLOCK_N:
-        mean = gl.sum(values, 1)[:, None] * (1 / shape.BLOCK_N)
-    else:
-        is_inside = _is_inside(job, tile, shape, values)
-        mean = gl.sum(gl.where(is_inside, values, 0.0), 1)[:, None] / gl.maximum(pixels, 1).to(gl.float32)
-        values = gl.where(is_inside, values, mean)
-    centred = values - mean
+def _moments_epilogue(
+    job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem
+) -> None:
+    chunks = [row_indices(chunk.to(gl.float32))[0] for chunk in finish_tile(job, tile, shape, chunks, smem)]
+    chunks, row, pixels = (
+        _fill_outside(job, tile, shape, chunks, 0.0),
+        row_indices(chunks[0])[1],
+        _box_pixels(job, tile, shape),
+    )
+    total, deviations = chunks[0], 0.0
+    for i in gl.static_range(1, len(chunks)):
+        total += chunks[i]
+    mean = gl.sum(total, 1)[:, None] / gl.maximum(pixels, 1).to(gl.float32)
+    chunks = _fill_outside(job, tile, shape, chunks, mean)
+    for i in gl.static_range(len(chunks)):
+        deviations = _add_products(deviations, chunks[i] - mean, chunks[i] - mean)
     box, channel, is_channel = _partial_index(job, tile, shape, row)
     write(job.norm.means, (box, channel), mean, is_channel)
-    write(job.norm.deviations, (box, channel), _row_sums(_add_products(0.0, centred, centred), row), is_channel)
+    write(job.norm.deviations, (box, channel), _row_sums(deviations, row), is_channel)
     gl.store(job.norm.counts + box, pixels.to(gl.float32))
 
 
@@ -141,53 +158,55 @@ def tma_fprop_moments(job: TmaFpropJob, tiles: Tiles, shape: GemmShape) -> None:
 @gluon.jit
 def _prefetch_first(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, smem: EpilogueSmem) -> None:
     if job.residual_map is None:
-        load_epilogue_smem(job.norm.x_map, box_corner(job, tile, shape), smem)
+        load_tile(job.norm.x_map, job, tile, shape, smem)
     else:
         prefetch_residual(job, tile, shape, smem)
 
 
 @gluon.jit
 def _load_mask(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
-    """The tile's words of the mask, in chunks. Each warp loads those of its own rows."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, _CHUNK], [gl.num_warps(), 1], [1, 0])
-    n, at, is_pixel = result_pixels(job, tile, shape, gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, layout))[None, :])
+    """The tile's words of the mask, in slices. Each warp loads those of its own rows."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, _SLICE], [gl.num_warps(), 1], [1, 0])
+    column = gl.arange(0, 256 if shape.BLOCK_N == 192 else shape.BLOCK_N, gl.SliceLayout(0, layout))[None, :]
+    n, at, is_pixel = result_pixels(job, tile, shape, column)
     row = gl.arange(0, shape.BLOCK_M // MASK_WORD, gl.SliceLayout(1, layout))[:, None] * MASK_WORD
     _box, channel, is_channel = _partial_index(job, tile, shape, row)
     words = Strided(job.norm.mask.base.to(gl.pointer_type(gl.int16)), job.norm.mask.strides)
     loaded = gl.load(pointers(words, (n,) + at + (channel // MASK_WORD,)), is_pixel & is_channel, 0)
-    return split_columns(loaded.to(gl.int32), _CHUNK)
+    return split_columns(loaded.to(gl.int32), _SLICE)
 
 
 @gluon.jit
 def _unpack(words: gl.tensor, like: gl.tensor) -> Any:
-    """The bits of a chunk, in the layout of `like`."""
-    layout: gl.constexpr = like.reshape(words.shape[0], MASK_WORD, _CHUNK).type.layout
+    """The bits of a slice, in the layout of `like`."""
+    layout: gl.constexpr = like.reshape(words.shape[0], MASK_WORD, _SLICE).type.layout
     bit = 1 << gl.arange(0, MASK_WORD, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None]
     bits = gl.convert_layout(words, gl.SliceLayout(1, layout))[:, None, :] & bit != 0
-    return gl.convert_layout(bits.reshape(like.shape[0], _CHUNK), like.type.layout, assert_trivial=True)
+    return gl.convert_layout(bits.reshape(like.shape[0], _SLICE), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def _sums_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
+def _sums_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem) -> None:
+    SLICES: gl.constexpr = shape.CHUNK // _SLICE
     LOADS: gl.constexpr = 1 if job.residual_map is None else 2
     DTYPE: gl.constexpr = job.result.base.dtype.element_ty
     if job.norm.mask is not None:
         words = _load_mask(job, tile, shape)
-    acc, _ = row_indices(acc)
-    if _box_pixels(job, tile, shape) < shape.BLOCK_N:
-        acc = gl.where(_is_inside(job, tile, shape, acc), acc, 0.0)
-    chunks = split_columns(acc, _CHUNK)
+    slices = as_chunks(_fill_outside(job, tile, shape, chunks, 0.0), _SLICE)
+    like, row = row_indices(slices[0])
     if job.residual_map is not None:
         wait_epilogue_smem(smem, 0, LOADS)
         added = ()  # type: Any
-        for i in gl.static_range(len(chunks)):
-            added = added + (chunks[i] + read_epilogue_smem(smem, chunks[i], i).to(gl.float32),)
-        chunks = added
-        load_epilogue_smem(job.norm.x_map, box_corner(job, tile, shape), smem)
+        for i in gl.static_range(len(slices)):
+            added = added + (
+                slices[i] + read_chunk(smem, shape, i // SLICES, like, i * _SLICE % shape.CHUNK).to(gl.float32),
+            )
+        slices = added
+        load_tile(job.norm.x_map, job, tile, shape, smem)
 
-    like, row = row_indices(chunks[0])
+    place = locate(job, tile, shape)
     box, channel, is_channel = _partial_index(job, tile, shape, row)
-    group = (locate(job, tile, shape)[1], channel // job.norm.group_size)
+    group = (place[1], channel // job.norm.group_size)
     mean, invstd = read(job.norm.mean, group, is_channel, False), read(job.norm.invstd, group, is_channel, False)
     scale, bias = invstd, 0.0
     if job.norm.affine.scale is not None:
@@ -197,17 +216,17 @@ def _sums_epilogue(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.
 
     wait_epilogue_smem(smem, LOADS - 1, LOADS)
     sum1, sum2, results = 0.0, 0.0, ()  # type: Any, Any, Any
-    for i in gl.static_range(len(chunks)):
-        dy = row_indices(chunks[i])[0]
-        centred = read_epilogue_smem(smem, like, i).to(gl.float32) - mean
+    for i in gl.static_range(len(slices)):
+        centred = read_chunk(smem, shape, i // SLICES, like, i * _SLICE % shape.CHUNK).to(gl.float32) - mean
         if job.norm.mask is None:
-            dz = activation_gradient(dy, gl.fma(centred, scale, bias), job.norm.affine.activation)
+            dz = activation_gradient(slices[i], gl.fma(centred, scale, bias), job.norm.affine.activation)
         else:
-            dz = masked_gradient(dy, _unpack(words[i], like), job.norm.affine.activation)
+            dz = masked_gradient(slices[i], _unpack(words[i], like), job.norm.affine.activation)
         results = results + (narrowed(dz, DTYPE),)
         dz = results[i].to(gl.float32)
         sum1, sum2 = _add_products(sum1, dz, gl.full_like(dz, 1)), _add_products(sum2, dz, centred)
-    store_tile(job, tile, shape, join_columns(results), smem)
+        if (i + 1) * _SLICE % shape.CHUNK == 0:
+            store_chunk(job, place, shape, gl.to_tensor(i // SLICES), join_columns(results[i + 1 - SLICES :]), smem)
     write(job.norm.sum1, (box, channel), _row_sums(sum1, row), is_channel)
     write(job.norm.sum2, (box, channel), _row_sums(sum2, row) * invstd, is_channel)
 

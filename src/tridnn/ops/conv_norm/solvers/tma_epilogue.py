@@ -16,7 +16,7 @@ from tridnn.ops.conv.solvers.common.gemm_view import SPACE, is_channels_last
 from tridnn.ops.conv.solvers.common.transform_kernel import Transform, transform_launches
 from tridnn.ops.conv.solvers.sm90.fprop import TmaFprop, prepare
 from tridnn.ops.conv.solvers.sm90.fprop_configs import ranked_configs
-from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop, tile_map
+from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop, chunk_map
 from tridnn.ops.conv_norm.problem import ConvNormProblem
 from tridnn.ops.conv_norm.solvers.kernels import MASK_WORD, GradientSums, Moments, tma_dgrad_sums, tma_fprop_moments
 from tridnn.ops.conv_norm.solvers.merge import merge_moments
@@ -62,7 +62,7 @@ class TmaEpilogue:
         *transforms, gemm = conv.launches
         fuse = _with_moments if problem.direction == "forward" else _with_gradient_sums
         launches, builder = fuse(dense, target, prepared, config, gemm)
-        order = (conv.order, prepared.boxes(config), prepared.tile(config).warps)
+        order = (conv.order, prepared.boxes(config), prepared.tile(config).warps, prepared.tile(config).chunk)
         launches = [launch.renamed(names) for launch in (*transforms, *launches)]
         scratch += [*conv.scratch, *builder.scratch]
         return Schedule([*transform_launches(list(copies), target), *launches], order, scratch)
@@ -101,7 +101,8 @@ def _operand_refusal(problem: ConvNormProblem) -> str | None:
 
 
 def _prepare(problem: ConvNormProblem, target: Target, config: FpropConfig) -> PreparedFprop:
-    return prepare(problem.conv, target, config.block_m, problem.norm.layer.statistics == "group")
+    prepared = prepare(problem.conv, target, config.block_m, problem.norm.layer.statistics == "group")
+    return replace(prepared, loads_result_tile=problem.direction == "backward")
 
 
 def _ranked(problem: ConvNormProblem, target: Target) -> list[FpropConfig]:
@@ -113,7 +114,7 @@ def _takes_sums(prepared: PreparedFprop, config: FpropConfig) -> bool:
     gemm, boxes = prepared.gemm, prepared.boxes(config)
     if gemm.block != (1, 1, 1) or prepared.may_leak or (prepared.keeps_samples_apart and boxes.extents[0] > 1):
         return False
-    return tile_map(gemm.result, gemm, boxes, config) is not None
+    return chunk_map(gemm.result, prepared, config) is not None
 
 
 def _builder(norm: NormProblem, target: Target) -> NormScheduleBuilder:
@@ -163,7 +164,7 @@ def _with_gradient_sums(
         for view in map(norm.view, ("mean", "invstd"))
     )
     sums = GradientSums(
-        tile_map(replace(result, buffer="x"), prepared.gemm, prepared.boxes(config), config),
+        chunk_map(replace(result, buffer="x"), prepared, config),
         _mask_words(result) if norm.mask else None,
         mean,
         invstd,

@@ -72,7 +72,7 @@ def _spec(view: View) -> TensorSpec:
 def _schedule(problem: ConvProblem, target: Target) -> Schedule:
     """Schedules a GEMM as for a typical row count on the nominal device, so a row's bits depend only on the row."""
     typical = problem.with_batch(_TYPICAL_ROWS if problem.direction in _PER_ROW else problem.x.shape[0])
-    solvers = registry.solvers(problem)
+    solvers = registry.ranked(typical, registry.solvers(problem), target.nominal())
     solver = next(s for s in solvers if not (s.refusal(typical, target.nominal()) or s.refusal(problem, target)))
     return solver.schedule(problem, target, _config(solver.name, typical, target.nominal()))
 

@@ -175,6 +175,8 @@ class Stepwise(RnnSolver[StepwiseConfig]):
         read = (rows + columns) * _k_per_split(problem, config) * size * narrow_loads
         if not uses_matrix_units(problem, target):
             read *= config.block_b / 4
+        elif target.is_hopper and config.block_b >= 64:  # WGMMA takes its operands straight from shared memory
+            read *= 0.6
         finish = config.block_b * (config.split_k * columns * 4 + 3 * problem.network.gates * config.block_h * size)
         waves = cdiv(_tile_count(problem, config) * config.split_k, target.multiprocessors)
         return 2.5 + (config.split_k > 1) + waves * (read + finish) / 50e3

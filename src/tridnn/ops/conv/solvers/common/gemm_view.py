@@ -96,6 +96,11 @@ class FpropView:
         return tuple(axis.stride if self.is_dgrad else 1 for axis in self.axes)
 
     @property
+    def terms(self) -> int:
+        """Of an average sum."""
+        return math.prod(self.weights.shape[2:]) // math.prod(self.phases)
+
+    @property
     def positions(self) -> tuple[int, ...]:
         """The samples, then the result positions of one phase along each axis."""
         return (self.result.shape[0], *map(cdiv, self.result.shape[3:], map(max, self.phases, self.block)))

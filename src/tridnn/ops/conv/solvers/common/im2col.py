@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from tridnn.core.schedule import Constant, Integer, View
-from tridnn.kernels.indexing import cdiv
-from tridnn.ops.conv.solvers.common.gemm_view import Axis
+from tridnn.kernels.indexing import cdiv, unravel
+from tridnn.ops.conv.solvers.common.gemm_view import Axis, FpropView
 
 
 class DeviceAxis(NamedTuple):
@@ -38,6 +38,19 @@ class Window(NamedTuple):
     first_tap: Any
     count: Any
     origin: Any
+
+
+class Block(NamedTuple):
+    """Neighbouring results that count as one pixel. Its filters are places in the block, by the real channels."""
+
+    D: Any
+    H: Any
+    W: Any
+    CHANNELS: Any  # 0 where there is no block
+
+    @staticmethod
+    def of(gemm: FpropView) -> Block:
+        return Block(*map(Constant, (*gemm.block, 0 if gemm.block == (1, 1, 1) else gemm.result.shape[2])))
 
 
 def device_axes(
@@ -74,16 +87,6 @@ def device_axes(
         )
 
     return tuple(map(on_device, axes, source.shape[3:], result.shape[3:], (1, 1, vector)))
-
-
-def position_counts(
-    positions: Sequence[int], rank: int, int64_index: bool, vector: int = 1
-) -> tuple[Integer | Constant, ...]:
-    """Samples and positions per axis, for `unravel`. Axes that a convolution of this rank lacks cost no division."""
-    counts = [
-        Integer(count, multiple, int64_index) for count, multiple in zip(positions, (1, 1, 1, vector), strict=True)
-    ]
-    return (counts[0], *[Constant(1)] * (3 - rank), *counts[4 - rank :])
 
 
 @triton.jit
@@ -134,6 +137,11 @@ def padded_positions(axes: tl.tuple, windows: tl.tuple, positions: tl.tuple, ste
 
 
 @triton.jit
+def _unsigned(value: tl.tensor) -> Any:
+    return value.to(tl.uint64 if value.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
 def source_positions(
     axes: tl.tuple, windows: tl.tuple, positions: tl.tuple, steps: tl.tuple, mask: tl.tensor, PADDING: tl.constexpr
 ) -> Any:
@@ -150,7 +158,7 @@ def source_positions(
         elif PADDING == "circular":
             at = tl.where(at < 0, at + size, tl.where(at >= size, at - size, at))
         else:
-            mask = mask & (at >= 0) & (at < size)
+            mask = mask & (_unsigned(at) < _unsigned(size))  # one comparison for both ends
         index = index + (at,)
     return index, mask
 
@@ -162,6 +170,15 @@ def taps(axes: tl.tuple, windows: tl.tuple, steps: tl.tuple) -> Any:
     for dim in tl.static_range(3):
         index = index + (windows[dim].first_tap + steps[dim] * axes[dim].TAP_STEP,)
     return index
+
+
+@triton.jit
+def in_block(block: Block, positions: tl.tuple, k: tl.tensor) -> Any:
+    """The output positions and the channel that filter k stands for."""
+    if block.CHANNELS:
+        d, h, w, k = unravel(k, block)
+        positions = (positions[0] * block.D + d, positions[1] * block.H + h, positions[2] * block.W + w)
+    return positions, k
 
 
 @triton.jit

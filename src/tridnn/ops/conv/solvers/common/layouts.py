@@ -59,6 +59,11 @@ def channels_last(buffer: str, shape: Sequence[int], dtype: torch.dtype) -> View
     return View.scratch(buffer, (samples, *space, groups, channels), dtype).permute(0, 4, 5, 1, 2, 3)
 
 
+def dense_filter(buffer: str, shape: Sequence[int], dtype: torch.dtype) -> View:
+    filters, groups, channels, *space = shape
+    return View.scratch(buffer, (groups, filters, *space, channels), dtype).permute(1, 0, 5, 2, 3, 4)
+
+
 def row_length(dtype: torch.dtype) -> int:
     """The elements in the widest row of a TMA box."""
     return ROW_BYTES // dtype.itemsize
@@ -97,8 +102,8 @@ class Transforms:
         return self.scratch[-1]
 
     def new_filter(self, shape: Sequence[int], dtype: torch.dtype) -> View:
-        filters, groups, channels, *space = shape
-        return self.allocate((groups, filters, *space, channels), dtype).permute(1, 0, 5, 2, 3, 4)
+        self.scratch.append(dense_filter(f"transformed{len(self.scratch)}", shape, dtype))
+        return self.scratch[-1]
 
     def image(self, view: View, multiple: int = 1) -> View:
         """Makes an image that TMA can load. It may come back with more channels, which hold zeros."""

@@ -9,9 +9,10 @@ from tridnn.core.target import Target
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
 from tridnn.ops.conv.solvers.common.layouts import Transforms
-from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, with_filters_innermost
-from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile
-from tridnn.ops.conv.solvers.igemm.wgrad import SplitKConfig, SplitKWgrad
+from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm, suits_nhwc, with_filters_innermost
+from tridnn.ops.conv.solvers.igemm.thin import is_slow_by_tma, thin_tile
+from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, SplitKConfig
+from tridnn.ops.conv.solvers.igemm.wgrad import SplitKWgrad
 
 _WIDE = IgemmTile(128, 256, 64, warps=8)
 
@@ -37,21 +38,26 @@ def shape_refusal(problem: ConvProblem) -> str | None:
     return layout_refusal(problem) or (f"it needs a multiple of {vector} positions" if is_ragged else None)
 
 
+def _is_thin(problem: ConvProblem, target: Target) -> bool:
+    source = next(iter(problem.inputs.values()))
+    is_16_bit_nhwc = is_channels_last(source) and problem.dtype.itemsize == 2
+    return target.is_hopper and is_16_bit_nhwc and is_1x1(problem) and is_slow_by_tma(problem)
+
+
 class Conv1x1(ImplicitGemm):
     name = "conv1x1"
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        source = next(iter(problem.inputs.values()))
-        is_ragged = source.dtype.itemsize == 2 and source.shape[1] < 48 and source.shape[1] % 16 > 0
-        if is_1x1(problem) and is_channels_last(source) and is_ragged and target.is_hopper:
-            return None  # TMA is slow over rows that end early
-        return shape_refusal(problem)
+        return None if _is_thin(problem, target) else shape_refusal(problem)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[IgemmTile]:
         (result,) = problem.outputs.values()
         fills = result.numel >= target.multiprocessors * _WIDE.block_m * _WIDE.block_n
         suits = fills and _suits_wide_tiles(problem, target, result.shape[1])
-        return [_WIDE] * suits + super().configs(problem, target)
+        usual = super().configs(problem, target)
+        if _is_thin(problem, target) and usual[0].block_m == 128:
+            return list(dict.fromkeys([thin_tile(problem, usual[0]), *usual]))
+        return [_WIDE] * suits + usual
 
     def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
         return with_filters_innermost(gemm, transforms)
@@ -61,7 +67,12 @@ class Conv1x1Wgrad(SplitKWgrad):
     name = "conv1x1"
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
-        return shape_refusal(problem)
+        return None if _is_thin(problem, target) else shape_refusal(problem)
+
+    def comes_last(self, problem: ConvProblem, target: Target) -> bool:
+        """Plain FMAs are quicker on a copy in NHWC."""
+        is_fp32 = problem.dtype.itemsize == 4 and not problem.tf32
+        return is_fp32 and suits_nhwc(problem.x, problem) and suits_nhwc(problem.y, problem)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitKConfig]:
         usual = super().configs(problem, target)

@@ -1,149 +1,38 @@
-"""Portable fprop and dgrad: an implicit GEMM with M = pixels, N = filters and K = taps by channels."""
+"""The solvers of the portable fprop and dgrad kernel."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
-from tridnn.core.integers import cdiv, fitting_tile, power_of_two
+from tridnn.core.integers import fitting_tile, power_of_two
 from tridnn.core.limits import chunked
-from tridnn.core.schedule import Constant, Launch, Schedule
+from tridnn.core.schedule import Launch, Schedule, View
 from tridnn.core.target import Target
 from tridnn.core.tensors import TensorSpec
-from tridnn.kernels import indexing
-from tridnn.kernels.epilogue import apply_epilogue, device_epilogue, load_residual
-from tridnn.kernels.indexing import address, is_below, strided, unravel
-from tridnn.kernels.precision import round_to
-from tridnn.kernels.sums import LONGEST_INT32_SUM, accumulator_type, round_and_mma
+from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.problem import ConvProblem
-from tridnn.ops.conv.solvers.common import im2col
 from tridnn.ops.conv.solvers.common.gemm_view import SPACE, FpropView, is_channels_last
 from tridnn.ops.conv.solvers.common.layouts import Transforms
+from tridnn.ops.conv.solvers.common.split_k import new_partials, splitk_reduce
+from tridnn.ops.conv.solvers.igemm.fprop_kernel import fprop_job, igemm_fprop, tile_counts
 from tridnn.ops.conv.solvers.igemm.tiles import (
     IgemmTile,
-    as_rows,
-    channel_count,
+    SplitKConfig,
     largest_tile,
     least_block_k,
-    strided_image,
     tile_order,
     transposing_tiles,
 )
 
 THIN_CHANNELS = 32  # with fewer, one K block spans several taps
-_MAX_UNROLLED = 256  # channels: the compiler unrolls so short a mainloop, or does not pipeline it, if it knows them
+_SHORTEST_SPLIT = 256  # terms
 # This names the order of Hopper's 16-bit MMAs: tap by tap, and 16 channels at a time, whatever the tile.
 TAP_BY_TAP = "tap by tap"
 EXACT = "exact"  # integers sum alike in any order
-
-
-class FpropJob(NamedTuple):
-    source: Any
-    weights: Any
-    result: Any
-    epilogue: Any
-    axes: Any
-    positions: Any  # samples, and result positions of one phase along each axis
-    tiles: Any  # tiles of pixels, phases along three axes, groups, tiles of filters
-    C: Any
-    K: Any
-    EVEN_C: Any  # whole blocks cover it, so it needs no mask
-    EVEN_K: Any
-    BLOCK_M: Any
-    BLOCK_N: Any
-    BLOCK_K: Any
-    PACK_TAPS: Any  # one K block spans several taps
-    PADDING: Any
-    TF32: Any
-    INT64_SUM: Any  # a sum of int8 could overflow 32 bits
-
-
-@triton.jit
-def _locate(job: FpropJob, tile: tl.tensor) -> Any:
-    """A tile's phases, a column of its pixels before and after the phase is applied, its group, and its filters."""
-    pixel_tile, phase_d, phase_h, phase_w, g, filter_tile = unravel(tile, job.tiles)
-    phases = (phase_d, phase_h, phase_w)
-    n, d, h, w = unravel(pixel_tile * job.BLOCK_M + tl.arange(0, job.BLOCK_M)[:, None], job.positions)
-    at, is_pixel = im2col.result_positions(job.axes, phases, (d, h, w), n < job.positions[0])
-    return phases, (n, d, h, w), at, is_pixel, g, filter_tile * job.BLOCK_N + tl.arange(0, job.BLOCK_N)
-
-
-@triton.jit
-def result_tile(job: FpropJob, tile: tl.tensor) -> Any:
-    """The index of each element of a tile in the result, and whether it is in bounds."""
-    _phases, pixel, at, is_pixel, g, k = _locate(job, tile)
-    return (pixel[0], g, k[None, :]) + at, is_pixel & is_below(k, job.K, job.EVEN_K)[None, :]
-
-
-@triton.jit
-def compute_tile(job: FpropJob, tile: tl.tensor) -> Any:
-    """The mainloop and the epilogue of one tile, rounded to the result's dtype."""
-    phases, pixel, _at, is_pixel, g, k = _locate(job, tile)
-    windows = im2col.windows(job.axes, phases)
-    tap_count = windows[0].count * windows[1].count * windows[2].count
-    count_h, count_w = tl.maximum(windows[1].count, 1), tl.maximum(windows[2].count, 1)
-    c_blocks = indexing.cdiv(job.C, job.BLOCK_K)
-    lane, is_filter = tl.arange(0, job.BLOCK_K)[None, :], is_below(k, job.K, job.EVEN_K)
-    ACC: tl.constexpr = tl.int64 if job.INT64_SUM else accumulator_type(job.source.base.dtype.element_ty)
-    acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), ACC)
-    for step in range(indexing.cdiv(tap_count * job.C, job.BLOCK_K) if job.PACK_TAPS else tap_count * c_blocks):
-        if job.axes[0].TAPS * job.axes[1].TAPS * job.axes[2].TAPS == 1:  # C may be a run-time value, so no division
-            step_d, step_h, step_w, c = 0, 0, 0, step * job.BLOCK_K + lane
-            is_term = is_below(c, job.C, job.EVEN_C)
-        elif job.PACK_TAPS:
-            step_d, step_h, step_w, c = unravel(step * job.BLOCK_K + lane, (1, count_h, count_w, job.C))
-            is_term = step * job.BLOCK_K + lane < tap_count * job.C
-        else:
-            step_d, step_h, step_w, c_block = unravel(step, (1, count_h, count_w, c_blocks))
-            c = c_block * job.BLOCK_K + lane
-            is_term = is_below(c, job.C, job.EVEN_C)
-        steps = (step_d, step_h, step_w)
-        read, is_read = im2col.source_positions(job.axes, windows, pixel[1:], steps, is_pixel, job.PADDING)
-        a = tl.load(address(job.source, (pixel[0], g, c) + read), is_read & is_term, 0.0)
-        taps = im2col.taps(job.axes, windows, steps)
-        b = tl.load(address(job.weights, (k[:, None], g, c) + taps), is_filter[:, None] & is_term, 0.0)
-        acc = round_and_mma(a, b.T, acc, job.TF32)
-
-    index, mask = result_tile(job, tile)
-    residual = load_residual(job.epilogue, index, mask)
-    acc = apply_epilogue(acc, job.epilogue, g * job.K + k[None, :], is_filter[None, :], residual)
-    return round_to(acc, job.result.base.dtype.element_ty)
-
-
-@triton.jit
-def igemm_fprop(job: FpropJob, first_program: tl.tensor) -> None:
-    """One program owns BLOCK_M result positions of one phase, for BLOCK_N filters of one group."""
-    tile = first_program + tl.program_id(0)
-    values = compute_tile(job, tile)
-    index, mask = result_tile(job, tile)
-    tl.store(address(job.result, index), values, mask)
-
-
-def fprop_job(gemm: FpropView, tile: IgemmTile, rank: int, pack_taps: bool) -> FpropJob:
-    vector, images = as_rows(gemm.axes, gemm.images)
-    gemm = gemm.with_images(images)
-    filters, _, channels = gemm.weights.shape[:3]
-    int64_index, (pixel_tiles, *other_tiles, filter_tiles) = gemm.int64_index, tile_counts(gemm, tile)
-    is_1x1, is_even = gemm.weights.shape[3:] == (1, 1, 1), (channels % tile.block_k == 0, filters % tile.block_n == 0)
-    int64_sum = gemm.source.dtype == torch.int8 and math.prod(gemm.weights.shape[2:]) > LONGEST_INT32_SUM
-    return FpropJob(
-        strided_image(gemm.source, int64_index, vector),
-        strided(gemm.weights, int64_index),
-        strided_image(gemm.result, int64_index, vector),
-        device_epilogue(gemm.epilogue, gemm.activation, int64_index),
-        im2col.device_axes(gemm.axes, gemm.source, gemm.result, gemm.is_dgrad, int64_index, vector=vector),
-        im2col.position_counts(gemm.positions, rank, int64_index, vector),
-        (pixel_tiles, *map(Constant, other_tiles), filter_tiles if is_1x1 else Constant(filter_tiles)),
-        channel_count(channels, gemm.weights, is_run_time=is_1x1 and channels > _MAX_UNROLLED),
-        channel_count(filters, gemm.weights, is_run_time=is_1x1),
-        *map(Constant, (*is_even, tile.block_m, tile.block_n, tile.block_k)),
-        *map(Constant, (pack_taps, gemm.padding_mode, gemm.tf32, int64_sum)),
-    )
 
 
 def dtype_refusal(problem: ConvProblem, target: Target) -> str | None:
@@ -161,24 +50,11 @@ class ImplicitGemm:
         return dtype_refusal(problem, target)
 
     def configs(self, problem: ConvProblem, target: Target) -> list[IgemmTile]:
-        gemm = FpropView.of(problem, target)
-        filters, _, channels = gemm.weights.shape[:3]
-        largest = largest_tile(problem.dtype, gemm.tf32)
-        if channels < THIN_CHANNELS:
-            block_k = power_of_two(
-                math.prod(gemm.weights.shape[2:]), least_block_k(problem.dtype), min(largest.block_k, 32)
-            )
-        elif problem.is_scaled:
-            block_k = max(math.gcd(channels, largest.block_k), 32)
-        else:
-            block_k = largest.block_k if channels % largest.block_k == 0 else min(largest.block_k, 32)
-        block_n = max(fitting_tile(filters, largest.block_n), power_of_two(filters, 16, 64))
-        large = IgemmTile(largest.block_m, block_n, block_k, largest.warps if block_n == largest.block_n else 4)
-        small = IgemmTile(64, min(block_n, 64), block_k)
-        tiles = [large, small] if math.prod(tile_counts(gemm, large)) >= target.multiprocessors else [small, large]
-        if gemm.tf32 and target.is_hopper and not is_channels_last(next(iter(problem.inputs.values()))):
-            tiles = [*transposing_tiles(large), *tiles]
-        return list(dict.fromkeys(tiles))
+        tiles = fprop_tiles(FpropView.of(problem, target), target)
+        if problem.tf32 and target.is_hopper and not is_channels_last(next(iter(problem.inputs.values()))):
+            large = min(tiles, key=lambda tile: (-tile.block_m, tile.block_n))
+            return [*transposing_tiles(large), *tiles]
+        return tiles
 
     def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
         return gemm
@@ -186,14 +62,8 @@ class ImplicitGemm:
     def schedule(self, problem: ConvProblem, target: Target, config: IgemmTile) -> Schedule:
         transforms = Transforms(target)
         gemm = self.transformed(FpropView.of(problem, target), transforms)
-        channels = gemm.weights.shape[2]
-        job = fprop_job(gemm, config, len(problem.geometry.stride), pack_taps=channels < THIN_CHANNELS)
-        programs = math.prod(tile_counts(gemm, config)) if gemm.result.numel else 0
-        launch = Launch(igemm_fprop, (programs,), {"job": job}, config.warps, config.stages)
-        straddles_taps = channels < THIN_CHANNELS and channels % 16 != 0
-        order = tile_order(target, problem.dtype, config) or ("thin" if straddles_taps else TAP_BY_TAP)
-        order = EXACT if problem.dtype == torch.int8 else order
-        return Schedule([*transforms.launches, *chunked(launch, target, gemm.int64_index)], order, transforms.scratch)
+        launches = [*transforms.launches, *fprop_launches(problem, gemm, target, config)]
+        return Schedule(launches, fprop_order(gemm, target, config), transforms.scratch)
 
 
 class ImplicitGemmNhwc(ImplicitGemm):
@@ -208,12 +78,111 @@ class ImplicitGemmNhwc(ImplicitGemm):
         return dtype_refusal(problem, target)
 
     def transformed(self, gemm: FpropView, transforms: Transforms) -> FpropView:
-        channels = gemm.source.shape[2]
-        if channels >= THIN_CHANNELS:
-            gemm = replace(gemm, source=transforms.image(gemm.source).narrow(2, 0, channels))
-        if _runs_on_fma(gemm):
-            return with_filters_innermost(gemm, transforms)
-        return replace(gemm, weights=transforms.filter(gemm.weights).narrow(2, 0, channels))
+        return as_nhwc(gemm, transforms)
+
+
+class SplitKFprop:
+    """Splits a long sum that has too few tiles to fill the GPU."""
+
+    name = "split_k"
+    version = 1
+
+    def refusal(self, problem: ConvProblem, target: Target) -> str | None:
+        if problem.x.numel == 0 or not 2 * _SHORTEST_SPLIT <= FpropView.of(problem, target).terms <= LONGEST_RUN:
+            return f"it is for sums of {2 * _SHORTEST_SPLIT} to {LONGEST_RUN} terms"
+        return dtype_refusal(problem, target)
+
+    def comes_last(self, problem: ConvProblem, target: Target) -> bool:
+        gemm = FpropView.of(problem, target)
+        return _splits(gemm, fprop_tiles(gemm, target)[0], target) < 4
+
+    def configs(self, problem: ConvProblem, target: Target) -> list[SplitKConfig]:
+        gemm = FpropView.of(problem, target)
+        return [SplitKConfig(tile, max(_splits(gemm, tile, target), 2)) for tile in fprop_tiles(gemm, target)]
+
+    def schedule(self, problem: ConvProblem, target: Target, config: SplitKConfig) -> Schedule:
+        transforms = Transforms(target)
+        gemm = as_nhwc(FpropView.of(problem, target), transforms)
+        partials = new_partials(gemm.result, config.splits, problem.dtype)
+        launches = [
+            *transforms.launches,
+            *fprop_launches(problem, gemm, target, config.tile, partials),
+            *splitk_reduce(partials, gemm.result, target, gemm.epilogue, gemm.activation),
+        ]
+        order = EXACT if problem.dtype == torch.int8 else (self.name, config)
+        return Schedule(launches, order, [*transforms.scratch, partials])
+
+
+def as_nhwc(gemm: FpropView, transforms: Transforms, least_channels: int = THIN_CHANNELS) -> FpropView:
+    channels = gemm.source.shape[2]
+    if channels >= least_channels:
+        gemm = replace(gemm, source=transforms.image(gemm.source).narrow(2, 0, channels))
+    if _runs_on_fma(gemm):
+        return with_filters_innermost(gemm, transforms)
+    if gemm.weights.strides[0] == 1 and gemm.source.dtype.itemsize == 2:  # a 16-bit MMA transposes it for free
+        return gemm
+    return replace(gemm, weights=transforms.filter(gemm.weights).narrow(2, 0, channels))
+
+
+def fprop_tiles(gemm: FpropView, target: Target) -> list[IgemmTile]:
+    """A large tile and a small one, which comes first where the large would not fill the GPU."""
+    (filters, _, channels), dtype = gemm.weights.shape[:3], gemm.source.dtype
+    largest = largest_tile(dtype, gemm.tf32)
+    if channels < THIN_CHANNELS:
+        block_k = power_of_two(math.prod(gemm.weights.shape[2:]), least_block_k(dtype), min(largest.block_k, 32))
+    elif dtype.itemsize == 1:
+        block_k = max(math.gcd(channels, largest.block_k), 32)
+    else:
+        block_k = largest.block_k if -channels % largest.block_k < 32 else 32
+    block_n = max(fitting_tile(filters, largest.block_n), power_of_two(filters, 16, 64))
+    large = IgemmTile(largest.block_m, block_n, block_k, largest.warps if block_n == largest.block_n else 4)
+    small = IgemmTile(64, min(block_n, 64), block_k)
+    fills = math.prod(tile_counts(gemm, large)) >= target.multiprocessors
+    tiles = [large, small] if fills else [small, large]
+    wide = replace(large, block_n=2 * block_n)
+    return list(dict.fromkeys([wide] * (large == largest and _repays(wide, gemm, target)) + tiles))
+
+
+def _repays(wide: IgemmTile, gemm: FpropView, target: Target) -> bool:
+    """A tile of twice the filters leaves no room for a second program, so it needs long sums and several waves."""
+    itemsize = gemm.source.dtype.itemsize
+    fits = wide.stages * (wide.block_m + wide.block_n) * wide.block_k * itemsize <= target.shared_memory
+    is_long = gemm.terms >= 1024 and math.prod(tile_counts(gemm, wide)) >= 3 * target.multiprocessors
+    return (
+        target.is_nvidia
+        and (itemsize == 2 or gemm.tf32)
+        and fits
+        and is_long
+        and gemm.weights.shape[0] % wide.block_n == 0
+    )
+
+
+def _splits(gemm: FpropView, tile: IgemmTile, target: Target) -> int:
+    tiles = max(math.prod(tile_counts(gemm, tile)), 1)
+    return min(2 * target.multiprocessors // tiles, gemm.terms // _SHORTEST_SPLIT)
+
+
+def fprop_launches(
+    problem: ConvProblem,
+    gemm: FpropView,
+    target: Target,
+    tile: IgemmTile,
+    partials: View | None = None,
+    nan_flags: View | None = None,
+) -> list[Launch]:
+    pack_taps = gemm.weights.shape[2] < THIN_CHANNELS
+    job = fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps, partials, nan_flags)
+    programs = math.prod(tile_counts(gemm, tile)) * (partials.shape[0] if partials else 1) if gemm.result.numel else 0
+    launch = Launch(igemm_fprop, (programs,), {"job": job}, tile.warps, tile.stages)
+    return chunked(launch, target, job.pixels.counts[0].int64_index)
+
+
+def fprop_order(gemm: FpropView, target: Target, tile: IgemmTile) -> Hashable:
+    if gemm.source.dtype == torch.int8:
+        return EXACT
+    channels = gemm.weights.shape[2]
+    straddles_taps = channels < THIN_CHANNELS and channels % 16 != 0
+    return tile_order(target, gemm.source.dtype, tile) or ("thin" if straddles_taps else TAP_BY_TAP)
 
 
 def suits_nhwc(image: TensorSpec, problem: ConvProblem) -> bool:
@@ -235,9 +204,3 @@ def with_filters_innermost(gemm: FpropView, transforms: Transforms) -> FpropView
         return gemm
     exchanged = transforms.filter(gemm.weights.permute(2, 1, 0, *SPACE))
     return replace(gemm, weights=exchanged.permute(2, 1, 0, *SPACE).narrow(0, 0, gemm.weights.shape[0]))
-
-
-def tile_counts(gemm: FpropView, tile: IgemmTile) -> tuple[int, ...]:
-    """The grid of tiles, as `FpropJob.tiles` lists it."""
-    filters, groups = gemm.weights.shape[:2]
-    return (cdiv(math.prod(gemm.positions), tile.block_m), *gemm.phases, groups, cdiv(filters, tile.block_n))

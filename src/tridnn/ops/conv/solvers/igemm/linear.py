@@ -15,11 +15,13 @@ from tridnn.core.target import Target
 from tridnn.kernels.indexing import Strided, hinted, vector_length
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.igemm.conv1x1 import is_1x1
-from tridnn.ops.conv.solvers.igemm.fprop import FpropJob, ImplicitGemm
-from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, largest_tile
-from tridnn.ops.conv.solvers.igemm.wgrad import SplitKConfig, SplitKWgrad, WgradJob
+from tridnn.ops.conv.solvers.igemm.fprop import ImplicitGemm
+from tridnn.ops.conv.solvers.igemm.fprop_kernel import FpropJob
+from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, SplitKConfig, largest_tile
+from tridnn.ops.conv.solvers.igemm.wgrad import SplitKWgrad
+from tridnn.ops.conv.solvers.igemm.wgrad_kernel import WgradJob
 
-MAX_BATCH = 512  # past it, the other solvers come first
+_MAX_BATCH = 512  # past it, the other solvers come first
 _THIN = 64  # channels
 
 
@@ -37,11 +39,17 @@ class Linear(ImplicitGemm):
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
         return _refusal(problem)
 
+    def comes_last(self, problem: ConvProblem, target: Target) -> bool:
+        return problem.x.shape[0] > _MAX_BATCH
+
     def configs(self, problem: ConvProblem, target: Target) -> list[IgemmTile]:
         source, (result,) = next(iter(problem.inputs.values())), problem.outputs.values()
         block_k = largest_tile(problem.dtype, problem.tf32 and target.has_tf32).block_k
-        is_deep = source.shape[1] > result.shape[1]  # few tiles then share a long sum, so each takes long steps
-        return [IgemmTile(16, 16, 4 * block_k, warps=8) if is_deep else IgemmTile(32, 32, block_k)]
+        is_deep = (
+            source.shape[1] > result.shape[1]
+        )  # few tiles then share a long sum, so each keeps many loads in flight
+        stages = 10 if target.is_nvidia else 3
+        return [IgemmTile(16, 16, 2 * block_k, stages=stages) if is_deep else IgemmTile(32, 64, block_k, stages=1)]
 
     def schedule(self, problem: ConvProblem, target: Target, config: IgemmTile) -> Schedule:
         return _for_any_channels(super().schedule(problem, target, config), problem, config)
@@ -52,6 +60,9 @@ class LinearWgrad(SplitKWgrad):
 
     def refusal(self, problem: ConvProblem, target: Target) -> str | None:
         return _refusal(problem)
+
+    def comes_last(self, problem: ConvProblem, target: Target) -> bool:
+        return problem.x.shape[0] > _MAX_BATCH
 
     def configs(self, problem: ConvProblem, target: Target) -> list[SplitKConfig]:
         block_k = largest_tile(problem.dtype, problem.tf32 and target.has_tf32).block_k

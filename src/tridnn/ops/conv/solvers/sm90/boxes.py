@@ -1,4 +1,7 @@
-"""Chooses the TMA box that tiles the pixels: [samples, depth, height, width], each a power of two."""
+"""Chooses the TMA box that tiles the pixels: [samples, depth, height, width], each a power of two.
+
+In a box of 192 pixels, the first extent above 1 has the factor of 3.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from tridnn.ops.conv.solvers.common.gemm_view import Axis
 MAX_EXTENT = 256  # of a box along one dimension, counting the elements that it steps over
 MAX_STEP = 8
 _SCATTER_COST = 0.005  # per doubling of the samples in a box
-_CROWDING_COST = 1.25  # measured, for boxes of 64 samples
+_CROWDING_COST = 1.1  # measured, for boxes of 64 samples
 
 
 class BoxAxis(NamedTuple):
@@ -40,12 +43,20 @@ class Boxes(NamedTuple):
     outermost: int = 0  # the dimension that comes first in shared memory: that of the halo, if there is one
 
     @property
-    def bits(self) -> tuple[int, ...]:
-        return tuple(extent.bit_length() - 1 for extent in self.extents)
+    def is_spread(self) -> bool:
+        return self.extents[0] > 16
 
-    def steps(self, steps: tuple[int, ...]) -> tuple[int, ...]:
-        """The element strides for the descriptor. An extent of 1 needs none, however long the convolution's stride."""
-        return tuple(step if extent > 1 else 1 for extent, step in zip(self.extents, steps, strict=True))
+    @property
+    def bits(self) -> tuple[int, ...]:
+        return tuple((extent - 1).bit_length() for extent in self.extents)
+
+    def part(self, volume: int) -> tuple[int, ...]:
+        """The extents of the box's first `volume` pixels, as they lie in shared memory."""
+        extents = list(self.extents)
+        for dim in sorted((3, 2, 1, 0), key=lambda dim: dim == self.outermost):
+            extents[dim] = min(extents[dim], volume)
+            volume //= extents[dim]
+        return tuple(extents)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,7 +68,8 @@ def choose_boxes(
     `is_shared` says that many programs load the same box at once.
     """
     powers = [2**power for power in range(volume.bit_length())]
-    visits = [{extent: _visits(dim, extent) for extent in powers if dim.allows(extent)} for dim in dims]
+    lengths = [*powers, *(3 * power for power in powers if volume % 3 == 0)]
+    visits = [{extent: _visits(dim, extent) for extent in lengths if dim.allows(extent)} for dim in dims]
 
     def boxes(extents: tuple[int, ...]) -> Boxes:
         counts = tuple(cdiv(dim.positions, extent) for dim, extent in zip(dims, extents, strict=True))
@@ -69,11 +81,13 @@ def choose_boxes(
         # A box of many samples shares less of its memory with the next tap.
         scatter = 1 + _SCATTER_COST * math.log2(choice.extents[0])
         scatter *= math.inf if dims[0].is_apart and choice.extents[0] > 1 else 1
-        scatter *= _CROWDING_COST if is_shared and choice.extents[0] > 16 else 1
+        scatter *= _CROWDING_COST if is_shared and choice.is_spread else 1
         return (choice.visits + per_box * math.prod(choice.counts)) * scatter, [-e for e in reversed(choice.extents)]
 
-    spaces = (space for space in itertools.product(*visits[1:]) if math.prod(space) <= volume)
-    return min((boxes((volume // math.prod(space), *space)) for space in spaces), key=cost)
+    spaces = (space for space in itertools.product(*visits[1:]) if volume % math.prod(space) == 0)
+    choices = ((volume // math.prod(space), *space) for space in spaces)
+    in_thirds = (each for each in choices if volume % 3 or next(extent for extent in each if extent > 1) % 3 == 0)
+    return min(map(boxes, in_thirds), key=cost)
 
 
 def _visits(dim: BoxAxis, extent: int) -> int:

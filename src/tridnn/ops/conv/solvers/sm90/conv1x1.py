@@ -13,13 +13,14 @@ from tridnn.core.integers import cdiv, power_of_two, round_up
 from tridnn.core.schedule import Constant, Launch, Schedule, TensorMap, View
 from tridnn.core.target import Target
 from tridnn.kernels import indexing
+from tridnn.kernels.division import coordinates, divisors
 from tridnn.kernels.epilogue import apply_epilogue, device_epilogue
-from tridnn.kernels.hopper.epilogue import EpilogueSmem, row_indices, store_box, write_epilogue_smem
+from tridnn.kernels.hopper.epilogue import EpilogueSmem, row_indices, store_box, write_chunk
 from tridnn.kernels.hopper.gemm import persistent_gemm
-from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_a, load_b
 from tridnn.kernels.hopper.stream_k import Tiles
-from tridnn.kernels.hopper.tile import GemmShape, WgmmaTile
-from tridnn.kernels.indexing import INT32_INDEX_LIMIT, unravel, vector_length
+from tridnn.kernels.hopper.tile import GemmShape, Staging, WgmmaTile
+from tridnn.kernels.indexing import INT32_INDEX_LIMIT, vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common import layouts
@@ -40,8 +41,9 @@ class Conv1x1Job(NamedTuple):
     weights_map: Any
     result_map: Any
     epilogue: Any
-    strips: Any  # samples, and strips in each
-    filter_tiles: Any
+    strips: Any  # of a sample
+    last_strip: Any
+    tiles: Any  # of filters
     channels: Any
     filters: Any
     last_filter: Any
@@ -50,14 +52,14 @@ class Conv1x1Job(NamedTuple):
 
 @gluon.jit
 def _first_filter(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape) -> Any:
-    return gl.minimum(tile % job.filter_tiles * shape.BLOCK_M, job.last_filter)
+    return gl.minimum(coordinates(tile, job.tiles)[1] * shape.BLOCK_M, job.last_filter)
 
 
 @gluon.jit
-def _strip(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, PLACE: gl.constexpr) -> Any:
+def _strip(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, place: gl.tensor) -> Any:
     """A strip's sample and first pixel. Past the end, the last strip is computed again."""
-    strip = tile // job.filter_tiles * (shape.BLOCK_N // job.STRIP) + PLACE
-    n, within = unravel(gl.minimum(strip, job.strips[0] * job.strips[1] - 1), job.strips)
+    strip = coordinates(tile, job.tiles)[0] * (shape.BLOCK_N // job.STRIP) + place
+    n, within = coordinates(gl.minimum(strip, job.last_strip), job.strips)
     return n, within * job.STRIP
 
 
@@ -85,30 +87,25 @@ def _load(
             pipeline, step, shape, job.weights_map.block_type.nbytes + STRIPS * job.source_map.block_type.nbytes
         )
         if shape.A_TRANSPOSED:
-            load_box(job.weights_map, (c, 0, 0, 0, k), pipeline.a, stage, pipeline.full.index(stage))
+            load_a(job.weights_map, (c, 0, 0, 0, k), pipeline, stage)
         else:
-            load_box(job.weights_map, (k, 0, 0, 0, c), pipeline.a, stage, pipeline.full.index(stage))
+            load_a(job.weights_map, (k, 0, 0, 0, c), pipeline, stage)
         for place in gl.static_range(STRIPS):
-            load_box(
-                job.source_map,
-                (strips[place][0], c, strips[place][1]),
-                pipeline.b,
-                stage,
-                pipeline.full.index(stage),
-                place,
-            )
+            load_b(job.source_map, (strips[place][0], c, strips[place][1]), pipeline, step, shape, place)
         step += 1
 
 
 @gluon.jit
-def _epilogue(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
-    k = _first_filter(job, tile, shape)
-    acc, row = row_indices(acc)
-    acc = apply_epilogue(acc, job.epilogue, k + row, k + row < job.filters, 0.0)
-    write_epilogue_smem(smem, acc.to(job.result_map.dtype))
-    for place in gl.static_range(shape.BLOCK_N // job.STRIP):
-        n, pixel = _strip(job, tile, shape, place)
-        store_box(job.result_map, (n, k, pixel), smem, place)
+def _epilogue(job: Conv1x1Job, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem) -> None:
+    STRIPS: gl.constexpr = shape.CHUNK // job.STRIP
+    k, row = _first_filter(job, tile, shape), row_indices(chunks[0])[1]
+    for index in gl.static_range(len(chunks)):
+        chunk = gl.to_tensor(index)
+        values = apply_epilogue(chunks[index], job.epilogue, k + row, k + row < job.filters, 0.0)
+        write_chunk(smem, shape, chunk, values.to(job.result_map.dtype))
+        for place in gl.static_range(STRIPS):
+            n, pixel = _strip(job, tile, shape, chunk * STRIPS + place)
+            store_box(job.result_map, (n, k, pixel), smem, shape, chunk, place)
 
 
 @gluon.jit
@@ -144,10 +141,9 @@ class TmaConv1x1:
     def configs(self, problem: ConvProblem, target: Target) -> list[Conv1x1Config]:
         gemm = FpropView.of(problem, target)
         heights = (128, 64) if gemm.weights.shape[0] > 64 else (64,)
-        choices = [Conv1x1Config(block_m, block_n) for block_m in heights for block_n in (256, 128)]
-        choices = [each for each in choices if _tile(gemm, each).fits]
-        # Keep a fixed config order: unaligned lengths use most of the compile budget.
-        if gemm.tf32 and len(problem.geometry.stride) == 1:
+        widths = (128,) if gemm.tf32 else (256, 128)  # the registers hold no more of B
+        choices = [Conv1x1Config(block_m, block_n) for block_m in heights for block_n in widths]
+        if gemm.tf32 and len(problem.geometry.stride) == 1:  # unaligned lengths use most of the compile budget
             return choices
         return sorted(choices, key=lambda choice: cost_model.microseconds(_work(gemm, choice, target), 0, target))
 
@@ -163,23 +159,24 @@ class TmaConv1x1:
             weights_map = filter_map(exchanged, block_k, loaded_filters)
         else:
             weights_map = filter_map(transforms.filter(gemm.weights), loaded_filters, block_k, gemm.tf32)
+        work, strips = _work(gemm, config, target), cdiv(source.shape[2], strip)
         job = Conv1x1Job(
             source_map=TensorMap(source, (1, block_k, strip), (1, 1, 1), gemm.tf32),
             weights_map=weights_map,
             result_map=TensorMap(result, (1, config.block_m, strip), (1, 1, 1)),
             epilogue=device_epilogue(gemm.epilogue, gemm.activation, int64_index=False),
-            strips=(source.shape[0], cdiv(source.shape[2], strip)),
-            filter_tiles=cdiv(filters, config.block_m),
+            strips=divisors([strips], source.shape[0] * strips),
+            last_strip=source.shape[0] * strips - 1,
+            tiles=divisors([cdiv(filters, config.block_m)], work.tiles),
             channels=channels,
             filters=filters,
             last_filter=last_tile_start(filters, config.block_m),
             STRIP=Constant(strip),
         )
-        work = _work(gemm, config, target)
         arguments = {
             "job": job,
             "tiles": Tiles(work.tiles),
-            "shape": work.tile.shape(block_k, work.stages, (transposed, False)),
+            "shape": work.tile.shape(block_k, (transposed, False)),
         }
         programs = min(work.tiles, target.multiprocessors)
         launch = Launch(tma_conv1x1, (programs,), arguments, work.tile.warps, pdl=True)
@@ -190,7 +187,9 @@ class TmaConv1x1:
 
 
 def _tile(gemm: FpropView, config: Conv1x1Config) -> WgmmaTile:
-    return WgmmaTile(config.block_m, config.block_n, gemm.result.dtype.itemsize)
+    """In TF32 the pixels are the MMA's rows, which all warps share."""
+    itemsize, staging = gemm.result.dtype.itemsize, Staging.LONG_CHUNK if gemm.tf32 else Staging.CHUNK
+    return WgmmaTile(config.block_m, config.block_n, _block_k(gemm) * itemsize, itemsize, staging, not gemm.tf32)
 
 
 def _block_k(gemm: FpropView) -> int:
@@ -199,21 +198,20 @@ def _block_k(gemm: FpropView) -> int:
 
 def _work(gemm: FpropView, config: Conv1x1Config, target: Target) -> cost_model.GemmWork:
     (samples, _, channels, *image), filters = gemm.source.shape, gemm.weights.shape[0]
-    tile, block_k_bytes = _tile(gemm, config), _block_k(gemm) * gemm.source.dtype.itemsize
+    tile = _tile(gemm, config)
     pixels = samples * round_up(math.prod(image), layouts.row_length(gemm.source.dtype))
     pixel_tiles, filter_tiles = cdiv(pixels, config.block_n), cdiv(filters, config.block_m)
     return cost_model.GemmWork(
         tile,
         tiles=pixel_tiles * filter_tiles,
         steps=cdiv(channels, _block_k(gemm)),
-        block_k_bytes=block_k_bytes,
         loads=(
             cost_model.TmaLoad(
-                config.block_n * block_k_bytes // layouts.ROW_BYTES, layouts.ROW_BYTES, reuse=filter_tiles
+                config.block_n * tile.block_k_bytes // layouts.ROW_BYTES, layouts.ROW_BYTES, reuse=filter_tiles
             ),
-            cost_model.TmaLoad(min(filters, config.block_m), block_k_bytes, reuse=pixel_tiles),
+            cost_model.TmaLoad(min(filters, config.block_m), tile.block_k_bytes, reuse=pixel_tiles),
         ),
-        stages=tile.stages(block_k_bytes, target),
+        boxes=1 + config.block_n / layouts.row_length(gemm.source.dtype),
         least_traffic=gemm.source.nbytes + gemm.result.nbytes,
         partial_bytes=0,
     )

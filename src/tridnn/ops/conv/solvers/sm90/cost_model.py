@@ -1,7 +1,7 @@
 """A cost model of the TMA kernels, close enough to rank their configs with no timing run.
 
-The rates were fitted to the times of each config on an H100. Those of the halo, stream-K and overhang were set by hand,
-from times on an H200. docs/performance.md says how near the ranking comes.
+The rates were fitted to the times of each config on an H200, and `traffic` and `spread_dephasing` then raised by hand.
+docs/performance.md says how near the ranking comes.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
+from tridnn.kernels.hopper.pipeline import widths
 from tridnn.kernels.hopper.tile import WgmmaTile
 
 MAX_CONFIGS = 6  # a solver offers this many of those that it ranks
@@ -24,12 +25,14 @@ class TmaLoad(NamedTuple):
     reuse: int  # tiles that load the same data
     ragged: float = 0  # the fraction of rows that end past their tensor
     straddling: bool = False  # rows share cache lines with others of the step
+    misaligned: bool = False  # and even sectors of 32 bytes
 
     @staticmethod
     def of_image(image: View, pixels: float, strip: int, reuse: int) -> TmaLoad:
         channels = image.shape[2]
         ragged = bool(channels % strip) / cdiv(channels, strip)
-        return TmaLoad(pixels, strip * image.dtype.itemsize, reuse, ragged, image.strides[5] % strip > 0)
+        stride, itemsize = image.strides[5], image.dtype.itemsize
+        return TmaLoad(pixels, strip * itemsize, reuse, ragged, stride % strip > 0, stride * itemsize % 32 > 0)
 
 
 class GemmWork(NamedTuple):
@@ -38,42 +41,45 @@ class GemmWork(NamedTuple):
     tile: WgmmaTile
     tiles: int
     steps: float  # per tile
-    block_k_bytes: int  # of one step
     loads: tuple[TmaLoad, TmaLoad]
-    stages: int
+    boxes: float  # that one step loads
     least_traffic: int  # bytes of operands
     partial_bytes: int  # that the split-K reduction reads
     unevenness: float = 1  # the longest tile's steps, over the mean
-    scattered: bool = False  # the epilogue stores through pointers, pixel by pixel
-    halo_boxes: float = 0  # that one step loads
+    store_vector: int = 0  # the pixels that a thread stores at once, or 0 if the epilogue stores channels
     overhang: float = 1  # the rows that tiles compute, over those that the result has
     widest_mma: int = 256  # columns
     stream_k: bool = False
+    is_spread: bool = False  # a box has many samples, so neighbouring taps share no loads
 
 
 class Rates(NamedTuple):
     """Costs in microseconds. MMAs and loads slow down as more multiprocessors share the power and L2."""
 
-    mma: float = 0.23  # 128 by 128 by 128 bytes
-    contended_mma: float = 0.092
-    narrow_mma: float = 0.018  # more, for each further instruction that 256 columns take
-    row: float = 0.00053
-    ragged_row: float = 0.00089
-    straddling_row: float = 0.00063
-    halo_box: float = 0.015
-    contended_load: float = 0.0054  # a kilobyte
-    unshared_load: float = 0.0046  # more, for a kilobyte that no other tile loads
-    latency: float = 0.87  # of a load, which the stages in flight share
-    tile: float = 0.4
-    store: float = 0.64  # 32 KiB
-    scattered_store: float = 1.8
-    traffic: float = 0.34  # a megabyte
-    launch: float = 2.0
-    partial_traffic: float = 0.55
-    stream_k: float = 3.5
-    handover: float = 3  # of 128 by 128 accumulators
-    overhang: float = 0.15  # an exponent
+    mma: float = 0.25  # 128 by 128 by 128 bytes
+    contended_mma: float = 0.067
+    narrow_mma: float = 0.0041  # more, for each further instruction that 256 columns take
+    row: float = 0.00034
+    ragged_row: float = 0.00051
+    straddling_row: float = 0.00025
+    misaligned_row: float = 0.00061
+    box: float = 0.0086
+    contended_load: float = 0.0051  # a kilobyte
+    unshared_load: float = 0.0051  # more, for a kilobyte that no other tile loads
+    latency: float = 0.84  # of a load, which the stages in flight share
+    tile: float = 0.15
+    store: float = 0.78  # 32 KiB
+    pixel_store: float = 1.1  # more, if each thread stores one pixel at a time
+    exposed_store: float = 0.26  # the fraction that a second consumer does not hide
+    traffic: float = 0.28  # a megabyte
+    launch: float = 2.7
+    reduce: float = 1.1
+    partial_traffic: float = 0.41
+    stream_k: float = 2.2
+    handover: float = 2.8  # of 128 by 128 accumulators
+    overhang: float = 0.05  # an exponent
     dephasing: float = 1.2  # a factor: under stream-K, programs no longer ask L2 for the same data at the same time
+    spread_dephasing: float = 1.8
 
 
 RATES = Rates()
@@ -83,11 +89,18 @@ def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates =
     """Estimates a schedule's time. Layout transforms count only as launches: all configs copy the same bytes."""
     tile = work.tile
     store_bytes = tile.block_m * tile.block_n * max(tile.result_itemsize, 2)  # 8 bits take as many instructions as 16
-    store = store_bytes / 2**15 * (rates.scattered_store if work.scattered else rates.store)
-    mmas = tile.block_m * tile.block_n * work.block_k_bytes / 128**3
-    lone_mma = rates.mma + rates.narrow_mma * (256 / min(tile.block_n, work.widest_mma) - 1)
-    lone_load = work.halo_boxes * rates.halo_box + sum(
-        each.rows * (rates.row + each.ragged * rates.ragged_row + each.straddling * rates.straddling_row)
+    store = store_bytes / 2**15 * (rates.store + (work.store_vector and rates.pixel_store / work.store_vector))
+    mmas = tile.block_m * tile.block_n * tile.block_k_bytes / 128**3
+    instructions = sum(cdiv(width, work.widest_mma) for width in widths(tile.block_n))
+    lone_mma = rates.mma + rates.narrow_mma * (256 / tile.block_n * instructions - 1)
+    lone_load = work.boxes * rates.box + sum(
+        each.rows
+        * (
+            rates.row
+            + each.ragged * rates.ragged_row
+            + each.straddling * rates.straddling_row
+            + each.misaligned * rates.misaligned_row
+        )
         for each in work.loads
     )
     contention = sum(
@@ -95,13 +108,13 @@ def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates =
         for each in work.loads
     )
 
-    contention *= rates.dephasing if work.stream_k else 1
+    contention *= (rates.spread_dephasing if work.is_spread else rates.dephasing) if work.stream_k else 1
 
     def wave(busy: float, steps: float) -> float:
         mma = mmas * (lone_mma + busy * rates.contended_mma)
-        mainloop = steps * _slowest(mma, lone_load + busy * contention, rates.latency / (work.stages - 1))
+        mainloop = steps * _slowest(mma, lone_load + busy * contention, rates.latency / (tile.stages - 1))
         return rates.tile + (
-            _slowest(mainloop, store) if tile.consumers == 2 and not work.scattered else mainloop + store
+            _slowest(mainloop, store) + rates.exposed_store * store if tile.consumers == 2 else mainloop + store
         )
 
     earlier_waves, rest = divmod(work.tiles - 1, target.multiprocessors)
@@ -115,7 +128,7 @@ def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates =
         waves = earlier_waves * wave(1, work.steps) + wave((rest + 1) / target.multiprocessors, last_steps)
     gemm = _slowest(waves + store * (tile.consumers - 1), work.least_traffic / 1e6 * rates.traffic)
     gemm *= work.overhang**rates.overhang
-    reduce = rates.launch + work.partial_bytes / 1e6 * rates.partial_traffic if work.partial_bytes else 0
+    reduce = rates.reduce + work.partial_bytes / 1e6 * rates.partial_traffic if work.partial_bytes else 0
     return gemm + reduce + rates.launch * (1 + transforms)
 
 

@@ -10,10 +10,9 @@ import torch
 from tridnn.core.schedule import Schedule
 from tridnn.core.target import Target
 from tridnn.ops.conv.problem import INVARIANT_BATCH, ConvProblem
-from tridnn.ops.conv.solvers.common import layouts
+from tridnn.ops.conv.solvers.common import layouts, rewrites
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, is_channels_last
 from tridnn.ops.conv.solvers.igemm.fprop import EXACT, TAP_BY_TAP
-from tridnn.ops.conv.solvers.sm90 import rewrites
 from tridnn.ops.conv.solvers.sm90.fprop_configs import (
     ByBlockM,
     Order,
@@ -66,12 +65,14 @@ def prepare(problem: ConvProblem, target: Target, block_m: int, keeps_samples_ap
     """Rewrites the GEMM for tiles of `block_m` filters, and plans its layout transforms."""
     original, transforms = FpropView.of(problem, target), layouts.Transforms(target)
     (result,) = problem.outputs.values()
-    gemm = rewrites.fold_taps(rewrites.widen(original, transforms, block_m, is_channels_last(result)), transforms)
+    is_sequence = len(problem.geometry.stride) == 1
+    gemm = rewrites.widen(original, transforms, block_m, is_channels_last(result))
+    # A box spans 256 positions at most. At a long stride those are few, and a small batch cannot make up the tile.
+    gemm = rewrites.fold_taps(gemm, transforms, however_wide=is_sequence and original.axes[2].stride > 2)
     order = TAP_BY_TAP if gemm is original and problem.dtype.itemsize == 2 else order_of(gemm)
     channels, widest = gemm.source.shape[2], layouts.row_length(problem.dtype)
     # Where the last K block is ragged at either width, the wider takes fewer loads.
     block_k = widest if channels > widest and channels % (widest // 2) else layouts.strip_width(channels, problem.dtype)
-    is_sequence = len(problem.geometry.stride) == 1
     halo_axis = _halo_axis(gemm, is_channels_last(result))
     return PreparedFprop.of(
         gemm, transforms, order, block_k, is_sequence, keeps_samples_apart=keeps_samples_apart, halo_axis=halo_axis

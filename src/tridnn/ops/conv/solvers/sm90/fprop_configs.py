@@ -16,8 +16,8 @@ from tridnn.kernels.indexing import vector_length
 from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView
 from tridnn.ops.conv.solvers.sm90 import cost_model
-from tridnn.ops.conv.solvers.sm90.fprop_preference import is_preferred, stores_channels
-from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop
+from tridnn.ops.conv.solvers.sm90.fprop_preference import is_preferred
+from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop, store_layout, stores_channels
 
 _INVARIANT_SPLITS = (2, 3, 4, 6, 8, 16)
 _CALL_US = 4  # the host hides so small a difference
@@ -37,7 +37,7 @@ def ranked_configs(by_block_m: ByBlockM, target: Target) -> list[FpropConfig]:
     """Lists configs, the best first."""
     choices = list(_estimates(by_block_m, target))
     best = min(choices, key=lambda choice: not is_preferred(by_block_m[choice.block_m].direct, choice))
-    basic = [choice for choice in choices if not (choice.halo or choice.stream_k)]
+    basic = [choice for choice in choices if not (choice.halo or choice.stream_k or choice.block_n == 192)]
     unsplit = min(basic, key=lambda choice: choice.splits)  # other solvers may share its summation order
     offered = {*choices[: cost_model.MAX_CONFIGS], *basic[: cost_model.MAX_CONFIGS], unsplit}
     return list(dict.fromkeys([best, *filter(offered.__contains__, choices)]))
@@ -83,9 +83,13 @@ def _choices(prepared: PreparedFprop, block_m: int, target: Target, splits: Sequ
     runs = cdiv(math.prod(gemm.weights.shape[2:]), LONGEST_RUN)
     least = nonempty_splits(runs)
     can_stream = runs <= 2 * least  # stream-K counts all its steps in 32 bits
-    for block_n, halo in itertools.product((256, 128, 64), (False, True)):
-        is_large = block_m * block_n >= 128 * 128
-        if 2 * block_n <= block_m or (halo and (prepared.halo_axis < 0 or not is_large)):
+    for block_n, halo in itertools.product((256, 192, 128, 64), (False, True)):
+        is_large = block_m * block_n >= 128 * 128 and block_n != 192
+        if (
+            2 * block_n <= block_m
+            or (block_m, block_n) == (64, 192)
+            or (halo and (prepared.halo_axis < 0 or not is_large))
+        ):
             continue
         choices.append(tile := FpropConfig(block_m, block_n, least, halo))
         tiles = math.prod(prepared.direct.tiles(tile)[1:])
@@ -93,8 +97,7 @@ def _choices(prepared: PreparedFprop, block_m: int, target: Target, splits: Sequ
         choices += [replace(tile, splits=count) for count in counts if count > least]
         if is_large and can_stream and streamed_tiles(least * tiles, prepared.direct.programs(tile, target)):
             choices.append(replace(tile, stream_k=True))
-    block_k_bytes = prepared.block_k * gemm.source.dtype.itemsize
-    return [each for each in choices if (wgmma := prepared.tile(each)).fits and wgmma.stages(block_k_bytes, target) > 2]
+    return [each for each in choices if prepared.tile(each).fits]
 
 
 def _fills_128(gemm: FpropView) -> bool:
@@ -115,27 +118,24 @@ def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_
     gemm, boxes, tiles = prepared.gemm, prepared.boxes(config), prepared.tiles(config)
     tile = prepared.tile(config)
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(gemm.phases))
-    block_k_bytes, filters = (
-        prepared.block_k * gemm.source.dtype.itemsize,
-        power_of_two(gemm.weights.shape[0], 16, config.block_m),
-    )
-    box_rows = config.block_n * prepared.halo_box_extent / prepared.halo_extent
+    filters = power_of_two(gemm.weights.shape[0], 16, config.block_m)
     return cost_model.GemmWork(
         tile,
         tiles=math.prod(tiles),
         steps=taps * cdiv(gemm.source.shape[2], prepared.block_k) / config.splits,
-        block_k_bytes=block_k_bytes,
         loads=(
             cost_model.TmaLoad.of_image(gemm.source, tile.b_rows / tile.halo.taps, prepared.block_k, reuse=tiles[-1]),
-            cost_model.TmaLoad(filters, block_k_bytes, reuse=math.prod(boxes.counts)),
+            cost_model.TmaLoad.of_image(gemm.source, filters, prepared.block_k, reuse=math.prod(boxes.counts)),
         ),
-        stages=tile.stages(block_k_bytes, target),
         least_traffic=gemm.source.nbytes + gemm.weights.nbytes + gemm.result.nbytes,
         partial_bytes=4 * config.splits * gemm.result.numel if config.splits > 1 else 0,
         unevenness=math.prod(map(cdiv, gemm.weights.shape[3:], gemm.phases)) / taps if taps else 1,
-        scattered=config.splits == 1 and not stores_channels(gemm.result),
-        halo_boxes=tile.b_rows / box_rows / tile.halo.taps if config.halo else 0,
+        store_vector=0
+        if config.splits > 1 or stores_channels(gemm.result)
+        else store_layout(prepared, config, gemm.result.unsqueeze(0)).VECTOR.value,
+        boxes=1 + tile.b_rows / prepared.load_rows(config) / tile.halo.taps,
         overhang=tiles[-1] * config.block_m / max(gemm.weights.shape[0], 64),
         widest_mma=256 if gemm.source.dtype.is_floating_point else INT8_MMA_COLUMNS.value,
         stream_k=config.stream_k,
+        is_spread=boxes.is_spread,
     )

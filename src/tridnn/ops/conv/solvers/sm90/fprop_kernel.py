@@ -7,26 +7,27 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tridnn.kernels.division import coordinates
 from tridnn.kernels.epilogue import apply_epilogue, load_residual
 from tridnn.kernels.hopper.epilogue import (
     EpilogueSmem,
     load_epilogue_smem,
     narrowed,
-    read_epilogue_smem,
+    read_chunk,
     read_int8_pairs,
     row_indices,
     store_box,
     wait_epilogue_smem,
-    write_epilogue_smem,
+    write_chunk,
     write_int8_pairs,
 )
 from tridnn.kernels.hopper.gemm import persistent_gemm
-from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_a, load_b
 from tridnn.kernels.hopper.stream_k import Tiles
 from tridnn.kernels.hopper.tile import GemmShape
-from tridnn.kernels.indexing import address, cdiv, unravel
+from tridnn.kernels.indexing import address, cdiv
 from tridnn.ops.conv.solvers.common import im2col
-from tridnn.ops.conv.solvers.sm90.repair import flag_nans, lower_nan_flag
+from tridnn.ops.conv.solvers.common.nan_flags import flag_nans, lower_nan_flag
 
 
 class StoreLayout(NamedTuple):
@@ -34,10 +35,6 @@ class StoreLayout(NamedTuple):
 
     ALONG_PIXELS: Any  # neighbouring threads take neighbouring pixels, and not channels
     VECTOR: Any
-    BLOCK_D: Any
-    BLOCK_H: Any
-    BLOCK_W: Any
-    CHANNELS: Any  # if not 0, a row of the tile is a place in a block of results, and then one of these channels
 
 
 class TmaFpropJob(NamedTuple):
@@ -46,18 +43,21 @@ class TmaFpropJob(NamedTuple):
     result_map: Any  # None where the result is stored through pointers
     residual_map: Any  # None where there is none, or it is loaded through pointers
     result: Any
-    nan_flags: Any  # one for each program, or None: see repair.py
+    nan_flags: Any  # one for each program, or None: see igemm/repair.py
     epilogue: Any
     norm: Any  # for the kernels of ops/conv_norm
     axes: Any
-    tiles: Any  # splits, boxes along four dimensions, phases along three, groups, tiles of filters
-    box_bits: Any  # log2 of each extent of a box
+    tiles: Any  # of a split: boxes along four dimensions, phases along three, groups, tiles of filters
+    extents: Any  # of a tile's box
+    box_bits: Any  # log2 of each, rounded up
+    advance: Any  # in the source, from one load of a tile to the next
     samples: Any
     channels: Any
     filters: Any
     last_filter: Any  # no tile starts after it
     split_size: Any  # the channels, or the taps of SPLIT_AXIS, in one split
     store: StoreLayout
+    block: im2col.Block
     SPLIT_AXIS: Any  # -1 for the channels
     OUTERMOST: Any  # of a box's four dimensions, in shared memory. If it is not the samples, it has a halo
     PAIRS: Any  # a stage holds a tile's even filters and then its odd ones, so a thread has neighbouring results
@@ -67,11 +67,11 @@ class TmaFpropJob(NamedTuple):
 @gluon.jit
 def locate(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
     """A tile's split, first sample, spatial corner, stride phases, group and first filter."""
-    split, n, d, h, w, phase_d, phase_h, phase_w, g, filter_tile = unravel(tile, job.tiles)
-    corner = (d << job.box_bits[1], h << job.box_bits[2], w << job.box_bits[3])
+    split, n, d, h, w, phase_d, phase_h, phase_w, g, filter_tile = coordinates(tile, job.tiles)
+    corner = (d * job.extents[1], h * job.extents[2], w * job.extents[3])
     return (
         split,
-        n << job.box_bits[0],
+        n * job.extents[0],
         corner,
         (phase_d, phase_h, phase_w),
         g,
@@ -99,7 +99,7 @@ def _window(job: TmaFpropJob, split: gl.tensor, corner: gl.tuple, phases: gl.tup
         first = window.count - 1 if job.axes[AXIS].JUMP < 0 else 0
         return im2col.Window(first, 1, window.origin + first * job.axes[AXIS].JUMP)
     else:  # noqa: RET505 - Triton would go on to compile what follows a return
-        return im2col.clipped(job.axes[AXIS], window, corner[AXIS], 1 << job.box_bits[AXIS + 1])
+        return im2col.clipped(job.axes[AXIS], window, corner[AXIS], job.extents[AXIS + 1])
 
 
 @gluon.jit
@@ -143,20 +143,19 @@ def _load_step(
     B_BYTES: gl.constexpr = BOXES * job.source_map.block_type.nbytes
     for shift in gl.static_range(shape.TAPS):
         stage = acquire_stage(pipeline, step + shift, shape, A_BYTES + (shift == 0) * B_BYTES)
-        full = pipeline.full.index(stage)
         if shift > 0:
             moved = tap[job.OUTERMOST - 1] + (1 if job.axes[job.OUTERMOST - 1].JUMP > 0 else -1)
             tap = tap[: job.OUTERMOST - 1] + (moved,) + tap[job.OUTERMOST :]
         if shape.A_TRANSPOSED:
-            load_box(job.weights_map, (g * job.channels + c,) + tap + (k,), pipeline.a, stage, full)
+            load_a(job.weights_map, (g * job.channels + c,) + tap + (k,), pipeline, stage)
         else:
             for box in gl.static_range(A_BOXES):
-                load_box(job.weights_map, (g * job.filters + k + box,) + tap + (c,), pipeline.a, stage, full, box)
+                load_a(job.weights_map, (g * job.filters + k + box,) + tap + (c,), pipeline, stage, box)
         for box in gl.static_range(BOXES if shift == 0 else 0):
-            lines = (box * BOX_ROWS << job.box_bits[job.OUTERMOST]) // shape.BLOCK_N
-            corner = (pixel[0] + lines,) + pixel[1:] + (g * job.channels + c,)
-            place = step // shape.TAPS % shape.B_STAGES * BOXES + box
-            load_box(job.source_map, corner, pipeline.b, place, full)
+            corner = ()  # type: Any
+            for dim in gl.static_range(4):
+                corner = corner + (pixel[dim] + box * job.advance[dim],)
+            load_b(job.source_map, _in_box_order(job, corner + (g * job.channels + c,)), pipeline, step, shape, box)
 
 
 @gluon.jit
@@ -180,7 +179,7 @@ def load_operands(
                 done = ((step_d * windows[1].count + step_h) * windows[2].count + step_w) * blocks
                 for block in range(gl.maximum(first - done, 0), gl.minimum(stop - done, blocks)):
                     c = first_c + block * shape.BLOCK_K
-                    _load_step(job, _in_box_order(job, (n,) + at), tap, g, k, c, shape, pipeline, step)
+                    _load_step(job, (n,) + at, tap, g, k, c, shape, pipeline, step)
                     step += shape.TAPS
 
 
@@ -191,13 +190,6 @@ def _store_layout(rows: int, columns: int, along_pixels: bool, vector: int, warp
     lanes = min(columns // vector, 32)
     warps_along_n = min(columns // (vector * lanes), warps)
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // warps_along_n, warps_along_n], [1, 0])
-
-
-@gluon.jit
-def _in_block(store: StoreLayout, blocks: gl.tuple, row: gl.tensor) -> Any:
-    """The output position and the channel that a row of a blocked tile stands for."""
-    d, h, w, k = unravel(row, (store.BLOCK_D, store.BLOCK_H, store.BLOCK_W, store.CHANNELS))
-    return (blocks[0] * store.BLOCK_D + d, blocks[1] * store.BLOCK_H + h, blocks[2] * store.BLOCK_W + w), k
 
 
 @gluon.jit
@@ -222,83 +214,112 @@ def result_pixels(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, column: g
 
 
 @gluon.jit
-def _result_index(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, layout: gl.constexpr) -> Any:
-    """The index of each element of a tile in the result, and whether it is in bounds."""
-    _split, first_n, corner, phases, g, first_k = locate(job, tile, shape)
+def _result_index(job: TmaFpropJob, place: gl.tuple, shape: GemmShape, chunk: gl.tensor, layout: gl.constexpr) -> Any:
+    """The index of each element of a chunk in the result, and whether it is in bounds."""
+    _split, first_n, corner, phases, g, first_k = place
     RUN: gl.constexpr = job.RUN
-    column = gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, layout))[None, :]
+    column = chunk * shape.CHUNK + gl.arange(0, shape.CHUNK, gl.SliceLayout(0, layout))[None, :]
     pixel, positions = _column_positions(job, corner, column // RUN * RUN)
     k = first_k + gl.arange(0, shape.BLOCK_M, gl.SliceLayout(1, layout))[:, None]
     mask = (first_n + pixel < job.samples) & (k < job.filters)
-    if job.store.CHANNELS:
-        positions, k = _in_block(job.store, positions, k)
+    positions, k = im2col.in_block(job.block, positions, k)
     at, mask = im2col.result_positions(job.axes, phases, positions, mask)
     # This form lets the compiler see that a run of pixels is one aligned vector.
     return (first_n + pixel, g, k, at[0], at[1], at[2] // RUN * RUN + column % RUN if RUN > 1 else at[2]), mask
 
 
 @gluon.jit
-def box_corner(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape) -> Any:
-    """Where the tile lies in a TMA descriptor of the result's shape."""
-    _split, first_n, corner, phases, g, first_k = locate(job, tile, shape)
-    first_at, _ = im2col.result_positions(job.axes, phases, corner, True)
-    return _in_box_order(job, (first_n,) + first_at + (g * job.filters + first_k,))
+def chunk_corner(job: TmaFpropJob, place: gl.tuple, shape: GemmShape, chunk: gl.tensor, ROW: gl.constexpr = 0) -> Any:
+    """Where a chunk, from this row on, lies in a TMA descriptor of the result's shape."""
+    _split, first_n, corner, phases, g, first_k = place
+    n, positions = _column_positions(job, corner, chunk * shape.CHUNK)
+    if job.block.CHANNELS:
+        positions, channel = im2col.in_block(job.block, positions, first_k + ROW)[0], g * job.block.CHANNELS
+    else:
+        channel = g * job.filters + first_k
+    return _in_box_order(
+        job, (first_n + n,) + im2col.result_positions(job.axes, phases, positions, True)[0] + (channel,)
+    )
+
+
+@gluon.jit
+def load_tile(tensor_map: gl.tensor, job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, smem: EpilogueSmem) -> None:
+    """Starts to load this tile of an image of the result's shape."""
+    place, corners = locate(job, tile, shape), ()  # type: Any, Any
+    for chunk in gl.static_range(shape.BUFFERS):
+        corners = corners + (chunk_corner(job, place, shape, gl.to_tensor(chunk)),)
+    load_epilogue_smem(tensor_map, corners, smem, shape)
 
 
 @gluon.jit
 def prefetch_residual(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, smem: EpilogueSmem) -> None:
     if job.residual_map is not None:
-        load_epilogue_smem(job.residual_map, box_corner(job, tile, shape), smem)
+        load_tile(job.residual_map, job, tile, shape, smem)
 
 
 @gluon.jit
-def store_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, values: gl.tensor, smem: EpilogueSmem) -> None:
-    write_epilogue_smem(smem, values.permute(1, 0))
-    store_box(job.result_map, box_corner(job, tile, shape), smem)
-
-
-@gluon.jit
-def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> Any:
-    """Applies the epilogue, and stores the tile. Returns it as stored."""
-    split, first_n, corner, _phases, g, first_k = locate(job, tile, shape)
-    layout: gl.constexpr = _store_layout(
-        shape.BLOCK_M, shape.BLOCK_N, job.store.ALONG_PIXELS, job.store.VECTOR, gl.num_warps()
-    )
-    index, mask = _result_index(job, tile, shape, layout)
-
+def store_chunk(
+    job: TmaFpropJob, place: gl.tuple, shape: GemmShape, chunk: gl.tensor, values: gl.tensor, smem: EpilogueSmem
+) -> None:
+    """Stores through TMA. Each place in a block of results is a box of its own."""
     if job.PAIRS:
-        acc = acc.reshape(2, shape.BLOCK_M // 2, shape.BLOCK_N).permute(1, 0, 2).reshape(shape.BLOCK_M, shape.BLOCK_N)
+        write_int8_pairs(smem, shape, chunk, values)
+    else:
+        write_chunk(smem, shape, chunk, values.permute(1, 0))
+    for strip in gl.static_range(shape.BLOCK_M // job.block.CHANNELS if job.block.CHANNELS else 1):
+        store_box(
+            job.result_map,
+            chunk_corner(job, place, shape, chunk, strip * job.block.CHANNELS),
+            smem,
+            shape,
+            chunk,
+            strip,
+        )
+
+
+@gluon.jit
+def _finish_chunk(
+    job: TmaFpropJob, place: gl.tuple, shape: GemmShape, chunk: gl.tensor, acc: gl.tensor, smem: EpilogueSmem
+) -> Any:
+    split, _n, _corner, _phases, g, first_k = place
+    layout: gl.constexpr = _store_layout(
+        shape.BLOCK_M, shape.CHUNK, job.store.ALONG_PIXELS, job.store.VECTOR, gl.num_warps()
+    )
+    if job.result_map is None:
+        index, mask = _result_index(job, place, shape, chunk, layout)
+    if job.PAIRS:
+        acc = acc.reshape(2, shape.BLOCK_M // 2, shape.CHUNK).permute(1, 0, 2).reshape(shape.BLOCK_M, shape.CHUNK)
     acc, row = row_indices(acc)
     if job.residual_map is not None:
-        wait_epilogue_smem(smem, 0, 1)
-        residual = read_int8_pairs(smem, acc) if job.PAIRS else read_epilogue_smem(smem, acc)
+        residual = read_int8_pairs(smem, shape, chunk, acc) if job.PAIRS else read_chunk(smem, shape, chunk, acc)
     elif job.epilogue.residual is not None:
         residual = gl.convert_layout(load_residual(job.epilogue, index, mask), acc.type.layout)
     else:
         residual = 0.0
     row += first_k
-    flag_nans(job.nan_flags, acc, row < job.filters)
-    channel = g * job.store.CHANNELS + row % job.store.CHANNELS if job.store.CHANNELS else g * job.filters + row
+    flag_nans(job.nan_flags, gl.program_id(0), acc, row < job.filters)
+    channel = g * job.block.CHANNELS + row % job.block.CHANNELS if job.block.CHANNELS else g * job.filters + row
     if job.result.base.dtype.element_ty == gl.int32:  # split-K partials stay exact
         values = acc
     else:
         values = apply_epilogue(acc, job.epilogue, channel, row < job.filters, residual)
         values = values if job.PAIRS else narrowed(values, job.result.base.dtype.element_ty)
-    if job.PAIRS:
-        write_int8_pairs(smem, values)
-        store_box(job.result_map, box_corner(job, tile, shape), smem)
-    elif job.result_map is None:
+    if job.result_map is None:
         gl.store(address(job.result, (split,) + index), gl.convert_layout(values, layout), mask)
-    elif job.store.CHANNELS:
-        write_epilogue_smem(smem, values.permute(1, 0))
-        for place in gl.static_range(shape.BLOCK_M // job.store.CHANNELS):
-            first_at = _in_block(job.store, corner, first_k + place * job.store.CHANNELS)[0]
-            store_box(
-                job.result_map, _in_box_order(job, (first_n,) + first_at + (g * job.store.CHANNELS,)), smem, place
-            )
     else:
-        store_tile(job, tile, shape, values, smem)
+        store_chunk(job, place, shape, chunk, values, smem)
     return values
+
+
+@gluon.jit
+def finish_tile(job: TmaFpropJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem) -> Any:
+    """Applies the epilogue, and stores the tile. Returns its chunks as stored."""
+    place, stored = locate(job, tile, shape), ()  # type: Any, Any
+    if job.residual_map is not None:
+        wait_epilogue_smem(smem, 0, 1)
+    for chunk in gl.static_range(len(chunks)):  # as a run-time value, so that Triton translates one function for all
+        stored = stored + (_finish_chunk(job, place, shape, gl.to_tensor(chunk), chunks[chunk], smem),)
+    return stored
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ from tridnn.core.target import Target
 from tridnn.kernels.indexing import INT32_INDEX_LIMIT
 from tridnn.kernels.sums import LONGEST_INT32_SUM
 from tridnn.ops.conv.problem import ConvProblem
+from tridnn.ops.conv.solvers.igemm.repair import repair_refusal
 
 
 def sm90_refusal(problem: ConvProblem, target: Target) -> str | None:
@@ -18,8 +19,8 @@ def sm90_refusal(problem: ConvProblem, target: Target) -> str | None:
         return "WGMMA takes 8 bits, fp16, bf16 and TF32 only"
     if problem.dtype == torch.int8 and problem.terms > LONGEST_INT32_SUM:
         return "so long a sum could overflow its 32 bits"
-    if problem.dtype.is_floating_point and problem.result.dtype == torch.int8:
-        return "an int8 result would hide the NaNs that it has to repair"
+    if reason := repair_refusal(problem):
+        return reason
     if any(spec.dtype.itemsize > 4 for spec in (*problem.inputs.values(), *problem.outputs.values())):
         return "its tiles have no room for fp64 operands"
     if geometry.padding_mode != "zeros":

@@ -14,6 +14,7 @@ def image_map(
 ) -> TensorMap:
     """Describes an image as [N, D, H, W, G * C], but with the `outermost` of those moved to the front."""
     samples, groups, channels, *space = view.shape
+    steps = tuple(step if extent > 1 else 1 for extent, step in zip(box, steps, strict=False))  # which may be too long
     plain = _tensor_map(view, (samples, *space, groups * channels), box, (*steps, 1), tf32)
     order = sorted(range(5), key=lambda dim: dim != outermost)
     box, steps = (tuple(values[dim] for dim in order) for values in (plain.box, plain.steps))

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tridnn.kernels.hopper.epilogue import EpilogueSmem, store_box, write_epilogue_smem
+from tridnn.kernels.division import coordinates
+from tridnn.kernels.hopper.epilogue import EpilogueSmem, row_indices, store_box, write_chunk
 from tridnn.kernels.hopper.gemm import persistent_gemm
-from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_box
+from tridnn.kernels.hopper.pipeline import Pipeline, acquire_stage, load_a, load_b
 from tridnn.kernels.hopper.stream_k import Tiles
 from tridnn.kernels.hopper.tile import GemmShape
 from tridnn.kernels.indexing import address, successor, unravel
 from tridnn.ops.conv.solvers.common import im2col
-from tridnn.ops.conv.solvers.sm90.repair import flag_nans, lower_nan_flag
+from tridnn.ops.conv.solvers.common.nan_flags import flag_nans, lower_nan_flag
 
 
 class TmaWgradJob(NamedTuple):
@@ -22,9 +23,9 @@ class TmaWgradJob(NamedTuple):
     dy_map: Any
     result_map: Any  # None where the result is stored through pointers
     result: Any  # [splits, groups, filters, columns]
-    nan_flags: Any  # one for each program, or None: see repair.py
+    nan_flags: Any  # one for each program, or None: see igemm/repair.py
     axes: Any
-    tiles: Any  # splits, groups, tiles of filters, tiles of columns
+    tiles: Any  # of a split: groups, tiles of filters, tiles of columns
     boxes: Any  # along four dimensions
     box_bits: Any
     split_size: Any  # the boxes in one split
@@ -33,13 +34,15 @@ class TmaWgradJob(NamedTuple):
     filters: Any
     last_filter: Any
     columns: Any
-    strips_per_tap: Any
+    strips: Any  # of a plane of taps: its rows, its columns, and the strips of each
     STRIP_WIDTH: Any  # channels
 
 
 @gluon.jit
 def _k_steps(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape) -> Any:
-    remaining = job.boxes[0] * job.boxes[1] * job.boxes[2] * job.boxes[3] - unravel(tile, job.tiles)[0] * job.split_size
+    remaining = (
+        job.boxes[0] * job.boxes[1] * job.boxes[2] * job.boxes[3] - coordinates(tile, job.tiles)[0] * job.split_size
+    )
     return gl.maximum(gl.minimum(job.split_size, remaining), 0)
 
 
@@ -53,14 +56,14 @@ def _load(
     pipeline: Pipeline,
     step: gl.tensor,
 ) -> None:
-    split, g, filter_tile, column_tile = unravel(tile, job.tiles)
+    split, g, filter_tile, column_tile = coordinates(tile, job.tiles)
     STRIP_WIDTH: gl.constexpr = job.STRIP_WIDTH
     STRIPS: gl.constexpr = shape.BLOCK_N // STRIP_WIDTH
     strips = ()  # type: Any
     for strip in gl.static_range(STRIPS):
         # Past the last column the last strip is loaded again, which is quicker than TMA's zero fill.
-        place = gl.minimum(column_tile * STRIPS + strip, job.columns // STRIP_WIDTH - 1)
-        t, r, s, block = unravel(place, (1, job.axes[1].TAPS, job.axes[2].TAPS, job.strips_per_tap))
+        place = gl.minimum(column_tile * STRIPS + strip, (job.columns - 1) // STRIP_WIDTH)
+        t, r, s, block = coordinates(place, job.strips)
         strips = strips + (((t, r, s), g * job.x_channels + block * STRIP_WIDTH),)
     windows = im2col.windows(job.axes, (0, 0, 0))
     k = g * job.dy_channels + gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter)
@@ -72,25 +75,28 @@ def _load(
         stage = acquire_stage(
             pipeline, step, shape, job.dy_map.block_type.nbytes + STRIPS * job.x_map.block_type.nbytes
         )
-        load_box(job.dy_map, (n,) + corner + (k,), pipeline.a, stage, pipeline.full.index(stage))
+        load_a(job.dy_map, (n,) + corner + (k,), pipeline, stage)
         for strip in gl.static_range(STRIPS):
             at = im2col.padded_positions(job.axes, windows, corner, strips[strip][0])
-            load_box(job.x_map, (n,) + at + (strips[strip][1],), pipeline.b, stage, pipeline.full.index(stage), strip)
+            load_b(job.x_map, (n,) + at + (strips[strip][1],), pipeline, step, shape, strip)
         step += 1
 
 
 @gluon.jit
-def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, acc: gl.tensor, smem: EpilogueSmem) -> None:
-    split, g, filter_tile, column_tile = unravel(tile, job.tiles)
-    first_k, values = gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter), acc.to(job.result.base.dtype.element_ty)
-    k = first_k + gl.arange(0, shape.BLOCK_M, gl.SliceLayout(1, acc.type.layout))[:, None]
-    flag_nans(job.nan_flags, acc, k < job.filters)
-    if job.result_map is None:
-        column = column_tile * shape.BLOCK_N + gl.arange(0, shape.BLOCK_N, gl.SliceLayout(0, acc.type.layout))[None, :]
-        gl.store(address(job.result, (split, g, k, column)), values, (k < job.filters) & (column < job.columns))
-    else:
-        write_epilogue_smem(smem, values)
-        store_box(job.result_map, (split, g, first_k, column_tile * shape.BLOCK_N), smem)
+def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem) -> None:
+    split, g, filter_tile, column_tile = coordinates(tile, job.tiles)
+    first_k = gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter)
+    k = first_k + row_indices(chunks[0])[1]
+    for index in gl.static_range(len(chunks)):
+        chunk, values = gl.to_tensor(index), chunks[index].to(job.result.base.dtype.element_ty)
+        first = column_tile * shape.BLOCK_N + chunk * shape.CHUNK
+        flag_nans(job.nan_flags, gl.program_id(0), chunks[index], k < job.filters)
+        if job.result_map is None:
+            column = first + gl.arange(0, shape.CHUNK, gl.SliceLayout(0, values.type.layout))[None, :]
+            gl.store(address(job.result, (split, g, k, column)), values, (k < job.filters) & (column < job.columns))
+        else:
+            write_chunk(smem, shape, chunk, values)
+            store_box(job.result_map, (split, g, first_k, first), smem, shape, chunk)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Recomputes the NaNs that a TMA kernel makes by multiplying an infinity or a NaN by a structural zero.
+"""Recomputes the NaNs that a kernel makes by multiplying an infinity or a NaN by a structural zero.
 
 A structural zero stands for a term that the sum does not have: another group's channel, a tap outside the window, a
 pixel past the end of a box. Such a leak always leaves a NaN, which every epilogue passes on. So the schedule ends with
@@ -19,13 +19,15 @@ from tridnn.core.integers import power_of_two
 from tridnn.core.schedule import Integer, Launch, Schedule, View
 from tridnn.core.target import Target
 from tridnn.kernels.indexing import address, needs_int64_index
-from tridnn.kernels.pdl import pdl_wait
+from tridnn.kernels.pdl import pdl_wait, supports_pdl
+from tridnn.kernels.sums import accumulator_type
 from tridnn.ops.conv.problem import ConvProblem
 from tridnn.ops.conv.solvers.common.gemm_view import FpropView, WgradView
-from tridnn.ops.conv.solvers.igemm import fprop, wgrad
-from tridnn.ops.conv.solvers.igemm.fprop import FpropJob
+from tridnn.ops.conv.solvers.igemm import fprop_kernel, wgrad_kernel
+from tridnn.ops.conv.solvers.igemm.fprop_kernel import FpropJob
+from tridnn.ops.conv.solvers.igemm.pixels import pixel_count
 from tridnn.ops.conv.solvers.igemm.tiles import IgemmTile, least_block_k
-from tridnn.ops.conv.solvers.igemm.wgrad import WgradJob
+from tridnn.ops.conv.solvers.igemm.wgrad_kernel import WgradJob
 
 _PROGRAMS_PER_SM = 2
 _FLAGS_PER_LOAD = tl.constexpr(256)
@@ -44,24 +46,8 @@ def _is_nan(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def lower_nan_flag(nan_flags: tl.tensor) -> None:
-    """What a TMA kernel that may leak does first."""
-    if nan_flags is not None:
-        pdl_wait(True, TRIGGERS=False)
-        tl.store(nan_flags + tl.program_id(0), 0)
-
-
-@triton.jit
-def flag_nans(nan_flags: tl.tensor, acc: tl.tensor, is_row: tl.tensor) -> None:
-    """And what it does with each tile. `is_row` is a column."""
-    if nan_flags is not None:
-        row_sums = tl.sum(acc, 1)[:, None]  # a NaN anywhere in a row shows in its sum
-        tl.store(nan_flags + tl.program_id(0) + is_row * 0, 1, (row_sums != row_sums) & is_row)
-
-
-@triton.jit
-def _is_any_raised(nan_flags: tl.tensor, count: tl.tensor) -> tl.tensor:
-    pdl_wait(True)
+def _is_any_raised(nan_flags: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
+    pdl_wait(PDL)
     raised = tl.zeros((_FLAGS_PER_LOAD,), tl.int32)
     for first in range(0, count, _FLAGS_PER_LOAD):
         flag = first + tl.arange(0, _FLAGS_PER_LOAD)
@@ -70,34 +56,39 @@ def _is_any_raised(nan_flags: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def repair_fprop(job: FpropJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor) -> None:
+def repair_fprop(
+    job: FpropJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor, PDL: tl.constexpr
+) -> None:
     """Each program takes every `num_programs`-th tile, but only if a flag is raised."""
-    if _is_any_raised(nan_flags, flag_count):
+    if _is_any_raised(nan_flags, flag_count, PDL):
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            index, mask = fprop.result_tile(job, tile)
+            index, mask = fprop_kernel.result_tile(job, tile)
             is_nan = _is_nan(address(job.result, index), mask)
             if _any(is_nan):
-                tl.store(address(job.result, index), fprop.compute_tile(job, tile), is_nan)
+                tl.store(address(job.result, index), fprop_kernel.compute_tile(job, tile), is_nan)
 
 
 @triton.jit
-def repair_wgrad(job: WgradJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor) -> None:
+def repair_wgrad(
+    job: WgradJob, tiles: tl.tensor, nan_flags: tl.tensor, flag_count: tl.tensor, PDL: tl.constexpr
+) -> None:
     """Likewise. It stops summing a tile once each of its NaNs has proved to be a true one."""
-    if _is_any_raised(nan_flags, flag_count):
+    if _is_any_raised(nan_flags, flag_count, PDL):
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            pointers, mask = wgrad.result_tile(job, tile, 0)
+            pointers, mask = wgrad_kernel.result_tile(job, tile, 0)
             is_nan = _is_nan(pointers, mask)
-            acc, pixels = tl.zeros((job.BLOCK_M, job.BLOCK_N), tl.float32), wgrad.pixel_count(job)
+            acc = tl.zeros((job.BLOCK_M, job.BLOCK_N), accumulator_type(job.x.base.dtype.element_ty))
+            pixels = pixel_count(job.pixels)
             start = pixels * 0
             while (start < pixels) & _any(is_nan & (acc == acc)):
-                acc += wgrad.sum_pixels(job, tile, start, tl.minimum(start + _PIXELS_PER_CHECK, pixels))
+                acc += wgrad_kernel.sum_pixels(job, tile, start, tl.minimum(start + _PIXELS_PER_CHECK, pixels))
                 start += _PIXELS_PER_CHECK
             tl.store(pointers, acc.to(job.result.base.dtype.element_ty), is_nan)
 
 
-def new_nan_flags(programs: int) -> View:
-    """Scratch in which each program of a persistent kernel says whether any of its accumulators held a NaN."""
-    return View.scratch("nan_flags", (programs,), torch.int32)
+def repair_refusal(problem: ConvProblem) -> str | None:
+    hides_nans = problem.dtype.is_floating_point and problem.result.dtype == torch.int8
+    return "an int8 result would hide the NaNs that it has to repair" if hides_nans else None
 
 
 def with_repair(schedule: Schedule, problem: ConvProblem, target: Target, nan_flags: View | None) -> Schedule:
@@ -106,9 +97,10 @@ def with_repair(schedule: Schedule, problem: ConvProblem, target: Target, nan_fl
         return schedule
     is_wgrad = problem.direction == "backward_weights"
     job, tiles = (_wgrad_job if is_wgrad else _fprop_job)(problem, target)
-    arguments = {"job": job, "tiles": tiles, "nan_flags": nan_flags, "flag_count": nan_flags.numel}
+    pdl = supports_pdl(target)
+    arguments = {"job": job, "tiles": tiles, "nan_flags": nan_flags, "flag_count": nan_flags.numel, "PDL": pdl}
     grid = (min(tiles.value, _PROGRAMS_PER_SM * target.multiprocessors),)
-    launch = Launch(repair_wgrad if is_wgrad else repair_fprop, grid, arguments, pdl=True)
+    launch = Launch(repair_wgrad if is_wgrad else repair_fprop, grid, arguments, pdl=pdl)
     return replace(schedule, launches=[*schedule.launches, launch])
 
 
@@ -116,8 +108,8 @@ def _fprop_job(problem: ConvProblem, target: Target) -> tuple[FpropJob, Integer]
     gemm = FpropView.of(problem, target)
     filters, _, channels = gemm.weights.shape[:3]
     tile = IgemmTile(64, power_of_two(filters, 16, 64), power_of_two(channels, least_block_k(problem.dtype), 32))
-    job = fprop.fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps=False)
-    tiles = math.prod(fprop.tile_counts(gemm, tile))
+    job = fprop_kernel.fprop_job(gemm, tile, len(problem.geometry.stride), pack_taps=False)
+    tiles = math.prod(fprop_kernel.tile_counts(gemm, tile))
     return job, Integer(tiles, int64_index=gemm.int64_index or needs_int64_index([], tiles))
 
 
@@ -125,5 +117,7 @@ def _wgrad_job(problem: ConvProblem, target: Target) -> tuple[WgradJob, Integer]
     gemm = WgradView.of(problem, target)
     filters, _, *columns = gemm.result.shape
     tile = IgemmTile(power_of_two(filters, 16, 64), power_of_two(math.prod(columns), 16, 64), 64)
-    job = wgrad.wgrad_job(gemm, tile, len(problem.geometry.stride), gemm.result.unsqueeze(0), 1, gemm.int64_index)
-    return job, Integer(math.prod(wgrad.tile_counts(gemm, tile)), int64_index=gemm.int64_index)
+    job = wgrad_kernel.wgrad_job(
+        gemm, tile, len(problem.geometry.stride), gemm.result.unsqueeze(0), 1, gemm.int64_index
+    )
+    return job, Integer(math.prod(wgrad_kernel.tile_counts(gemm, tile)), int64_index=gemm.int64_index)

@@ -1,6 +1,6 @@
-"""Rewrites narrow and thin convolutions as wide ones, which fill a WGMMA and whole TMA rows.
+"""Rewrites narrow and thin convolutions as wide ones, which fill an MMA and whole cache lines.
 
-Most rewrites add zero weights, and say so in `has_structural_zeros`: see repair.py.
+Most rewrites add zero weights, and say so in `has_structural_zeros`: see igemm/repair.py.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from tridnn.core.limits import chunked
 from tridnn.core.schedule import Launch, View
 from tridnn.kernels.indexing import Strided, address, hinted, needs_int64_index, strided, unravel, vector_length
 from tridnn.kernels.pdl import pdl_wait, supports_pdl
-from tridnn.ops.conv.solvers.common.gemm_view import Axis, FpropView, WgradView
-from tridnn.ops.conv.solvers.common.layouts import Transforms, is_tma_ready_image, strip_width
+from tridnn.ops.conv.solvers.common.gemm_view import Axis, FpropView
+from tridnn.ops.conv.solvers.common.layouts import Transforms, strip_width
 
 WGMMA_M = 64  # the fewest filters that one WGMMA takes
 _THIN_BYTES = 32  # of channels: so few waste most of a TMA row
 _THIN_FILTERS = 16
 LARGE_SAMPLE = 64 * 64  # positions: under that, blocks would leave too few tiles
-_MAX_BLOCK_STRIDE = 4
+MAX_BLOCK_STRIDE = 4
 
 
 class TapMap(NamedTuple):
@@ -100,11 +100,10 @@ def _rewritten_filter(
     return scratch
 
 
-def groups_to_merge(groups: int, widest: int) -> int:
-    """Counts the groups of up to `widest` channels that merge into one."""
-    return next(
-        merged_groups for merged_groups in range(max(WGMMA_M // widest, 1), 0, -1) if groups % merged_groups == 0
-    )
+def groups_to_merge(weights: View, block_m: int) -> int:
+    """Counts the groups that merge into one. Past the width of a WGMMA, more would only add zeros."""
+    (filters, groups, channels), width = weights.shape[:3], min(block_m, WGMMA_M)
+    return next(count for count in range(max(width // max(filters, channels), 1), 0, -1) if groups % count == 0)
 
 
 def regrouped(image: View, merged_groups: int) -> View:
@@ -121,11 +120,10 @@ def widen(gemm: FpropView, transforms: Transforms, block_m: int, channels_last: 
     with more filters, which share their loads. In dgrad the stride phases are such a block, and the result is an fprop.
     The block sets the summation order, so it may depend on the result's memory format but not on its strides.
     """
-    filters, groups, channels = gemm.weights.shape[:3]
-    merged_groups = groups_to_merge(groups, max(filters, channels))
+    filters, merged_groups = gemm.weights.shape[0], groups_to_merge(gemm.weights, block_m)
     block, weights, phases = _block(gemm, merged_groups * filters, block_m, channels_last), gemm.weights, gemm.phases
     if block != (1, 1, 1):
-        axes, tap_maps = zip(*map(_blocked_axis, gemm.axes, block, (gemm.is_dgrad,) * 3), strict=True)
+        axes, tap_maps = zip(*map(blocked_axis, gemm.axes, block, (gemm.is_dgrad,) * 3), strict=True)
         gemm = replace(gemm, axes=axes, is_dgrad=False, block=block)
     elif merged_groups > 1:
         tap_maps = tuple(TapMap(1, 0, 0, 1, axis.taps) for axis in gemm.axes)
@@ -146,8 +144,8 @@ def _block(gemm: FpropView, filters: int, block_m: int, channels_last: bool) -> 
 
     def saving(dim: int) -> float:
         """The fraction of the loads that is left once the block is doubled along this axis."""
-        now, doubled = (_blocked_axis(gemm.axes[dim], n * block[dim], gemm.is_dgrad)[0] for n in (1, 2))
-        is_possible = doubled.stride <= _MAX_BLOCK_STRIDE and now.dilation == 1 and gemm.result.shape[3 + dim] > 1
+        now, doubled = (blocked_axis(gemm.axes[dim], n * block[dim], gemm.is_dgrad)[0] for n in (1, 2))
+        is_possible = doubled.stride <= MAX_BLOCK_STRIDE and now.dilation == 1 and gemm.result.shape[3 + dim] > 1
         return doubled.taps / (2 * now.taps) if is_possible else 1
 
     is_large = block_m > WGMMA_M or math.prod(gemm.result.shape[3:]) >= LARGE_SAMPLE
@@ -161,7 +159,7 @@ def _block(gemm: FpropView, filters: int, block_m: int, channels_last: bool) -> 
     return tuple(block)
 
 
-def _blocked_axis(axis: Axis, size: int, is_dgrad: bool) -> tuple[Axis, TapMap]:
+def blocked_axis(axis: Axis, size: int, is_dgrad: bool) -> tuple[Axis, TapMap]:
     """The axis of an fprop that computes `size` neighbouring outputs at once, and how its taps map to the old ones."""
     if size == 1:
         if is_dgrad:
@@ -175,17 +173,18 @@ def _blocked_axis(axis: Axis, size: int, is_dgrad: bool) -> tuple[Axis, TapMap]:
     return blocked, TapMap(-axis.stride, 1, axis.pad - first * axis.stride, axis.dilation, axis.taps)
 
 
-def folded_channels(image: View, axis: Axis) -> int | None:
+def folded_channels(image: View, axis: Axis, however_wide: bool = False) -> int | None:
     """The padded channels of one position, if the image is so thin that its last axis should fold into them."""
     _, groups, channels = image.shape[:3]
-    if groups > 1 or axis.taps == 1 or axis.dilation > 1 or channels * image.dtype.itemsize > _THIN_BYTES:
+    is_thin = channels * image.dtype.itemsize <= _THIN_BYTES
+    if groups > 1 or axis.taps == 1 or axis.dilation > 1 or not (is_thin or however_wide):
         return None
     return round_up(channels, vector_length(image) // math.gcd(axis.stride, vector_length(image)))
 
 
-def fold_taps(gemm: FpropView, transforms: Transforms) -> FpropView:
+def fold_taps(gemm: FpropView, transforms: Transforms, however_wide: bool = False) -> FpropView:
     """Folds the taps of a filter row into the channels of a thin source, so that one TMA row loads them all."""
-    if max(gemm.phases) > 1 or (channels := folded_channels(gemm.source, gemm.axes[2])) is None:
+    if max(gemm.phases) > 1 or (channels := folded_channels(gemm.source, gemm.axes[2], however_wide)) is None:
         return gemm
     gemm = gemm.as_fprop()
     source = transforms.folded(gemm.source, gemm.axes[2], gemm.positions[3], channels)
@@ -195,37 +194,3 @@ def fold_taps(gemm: FpropView, transforms: Transforms) -> FpropView:
     has_zeros = gemm.has_structural_zeros or source.shape[2] > gemm.axes[2].taps * channels  # rows are over-read
     axes = (*gemm.axes[:2], Axis())
     return replace(gemm, source=source, weights=weights, axes=axes, has_structural_zeros=has_zeros)
-
-
-def swap_if_dy_is_thinner(gemm: WgradView) -> WgradView:
-    """Exchanges x and dy in a wgrad of stride 1 if dy is thinner, since x is the one that is loaded once per tap."""
-    filters, _, channels = gemm.result.shape[:3]
-    is_read_once = gemm.result.shape[3:] == (1, 1, 1)
-    if filters >= min(channels, WGMMA_M) or is_read_once or any(axis.stride > 1 for axis in gemm.axes):
-        return gemm
-    axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in gemm.axes)
-    result = gemm.result.permute(2, 1, 0, 3, 4, 5).flip(3).flip(4).flip(5)
-    return replace(gemm, x=gemm.dy, dy=gemm.x, result=result, axes=axes)
-
-
-def dy_block(gemm: WgradView, filters: int, block_m: int) -> int:
-    """Counts the neighbours along dy's last axis that become one pixel, of up to `block_m` channels."""
-    axis, size, block = gemm.axes[2], gemm.dy.shape[5], 1
-
-    def gains(block: int) -> bool:
-        now, doubled = (_blocked_axis(axis, each, is_dgrad=False)[0] for each in (block, 2 * block))
-        return doubled.stride <= _MAX_BLOCK_STRIDE and doubled.taps <= 1.6 * now.taps and size % (2 * block) == 0
-
-    while gemm.result.shape[1] == 1 and axis.dilation == 1 and 2 * block * filters <= block_m and gains(block):
-        block *= 2
-    return block
-
-
-def blocked_dy(gemm: WgradView, transforms: Transforms, filters: int, block: int) -> WgradView:
-    """Blocks dy's last axis. Each place in a block gets a wider gradient; shifted back, these are split-K partials."""
-    dy = gemm.dy
-    if not (is_tma_ready_image(dy) and dy.shape[2] == dy.strides[5] == filters):
-        dy = transforms.dense_image(dy)
-    shape = (*dy.shape[:2], block * filters, *dy.shape[3:5], dy.shape[5] // block)
-    dy = replace(dy, shape=shape, strides=(*dy.strides[:5], block * filters))
-    return replace(gemm, dy=dy, axes=(*gemm.axes[:2], _blocked_axis(gemm.axes[2], block, False)[0]))
