@@ -142,9 +142,8 @@ def fprop_job(
     int64_index = gemm.int64_index or needs_int64_index([partials or gemm.result])
     if partials:
         gemm = replace(gemm, result=partials.permute(1, 2, 3, 4, 5, 6), epilogue={}, activation=Activation())
-    images, rank, vector = (
-        flattened(gemm.axes, gemm.images, rank) if gemm.block == (1, 1, 1) else (gemm.images, rank, 1)
-    )
+    has_blocks = gemm.block != (1, 1, 1)
+    images, rank, vector = (gemm.images, rank, 1) if has_blocks else flattened(gemm.axes, gemm.images, rank)
     gemm = gemm.with_images(images)
     filters, _, channels = gemm.weights.shape[:3]
     pixel_tiles, *other_tiles, filter_tiles = tile_counts(gemm, tile)

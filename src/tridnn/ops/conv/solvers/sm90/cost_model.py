@@ -93,22 +93,13 @@ def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates =
     mmas = tile.block_m * tile.block_n * tile.block_k_bytes / 128**3
     instructions = sum(cdiv(width, work.widest_mma) for width in widths(tile.block_n))
     lone_mma = rates.mma + rates.narrow_mma * (256 / tile.block_n * instructions - 1)
-    lone_load = work.boxes * rates.box + sum(
-        each.rows
-        * (
-            rates.row
-            + each.ragged * rates.ragged_row
-            + each.straddling * rates.straddling_row
-            + each.misaligned * rates.misaligned_row
-        )
-        for each in work.loads
-    )
+    lone_load = work.boxes * rates.box + sum(each.rows * _row_cost(each, rates) for each in work.loads)
     contention = sum(
         each.rows * each.row_bytes / 1024 * (rates.contended_load + rates.unshared_load / each.reuse)
         for each in work.loads
     )
-
-    contention *= (rates.spread_dephasing if work.is_spread else rates.dephasing) if work.stream_k else 1
+    if work.stream_k:
+        contention *= rates.spread_dephasing if work.is_spread else rates.dephasing
 
     def wave(busy: float, steps: float) -> float:
         mma = mmas * (lone_mma + busy * rates.contended_mma)
@@ -130,6 +121,11 @@ def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates =
     gemm *= work.overhang**rates.overhang
     reduce = rates.reduce + work.partial_bytes / 1e6 * rates.partial_traffic if work.partial_bytes else 0
     return gemm + reduce + rates.launch * (1 + transforms)
+
+
+def _row_cost(load: TmaLoad, rates: Rates) -> float:
+    awkward = load.straddling * rates.straddling_row + load.misaligned * rates.misaligned_row
+    return rates.row + load.ragged * rates.ragged_row + awkward
 
 
 def _slowest(*overlapping: float) -> float:

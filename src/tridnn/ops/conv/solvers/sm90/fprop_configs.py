@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tridnn.core.integers import cdiv, power_of_two
 from tridnn.core.target import Target
-from tridnn.kernels.hopper.gemm import INT8_MMA_COLUMNS
+from tridnn.kernels.hopper.mainloops import INT8_MMA_COLUMNS
 from tridnn.kernels.hopper.stream_k import streamed_tiles
 from tridnn.kernels.indexing import vector_length
 from tridnn.kernels.sums import LONGEST_RUN
@@ -119,6 +119,7 @@ def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_
     tile = prepared.tile(config)
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(gemm.phases))
     filters = power_of_two(gemm.weights.shape[0], 16, config.block_m)
+    store = store_layout(prepared, config, gemm.result.unsqueeze(0))
     return cost_model.GemmWork(
         tile,
         tiles=math.prod(tiles),
@@ -130,9 +131,7 @@ def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_
         least_traffic=gemm.source.nbytes + gemm.weights.nbytes + gemm.result.nbytes,
         partial_bytes=4 * config.splits * gemm.result.numel if config.splits > 1 else 0,
         unevenness=math.prod(map(cdiv, gemm.weights.shape[3:], gemm.phases)) / taps if taps else 1,
-        store_vector=0
-        if config.splits > 1 or stores_channels(gemm.result)
-        else store_layout(prepared, config, gemm.result.unsqueeze(0)).VECTOR.value,
+        store_vector=store.VECTOR.value if config.splits == 1 and not stores_channels(gemm.result) else 0,
         boxes=1 + tile.b_rows / prepared.load_rows(config) / tile.halo.taps,
         overhang=tiles[-1] * config.block_m / max(gemm.weights.shape[0], 64),
         widest_mma=256 if gemm.source.dtype.is_floating_point else INT8_MMA_COLUMNS.value,

@@ -46,7 +46,8 @@ def _suits_split_k(prepared: PreparedFprop, config: FpropConfig) -> bool:
     elif filters <= 64:
         large = [(64, 256 if pixels >= 512 else 128)]
     else:
-        large = [(128, 128), *[(128, 256)] * (filters >= 1024), *[(128, 192)] * (pixels % 192 == 0 < filters % 256)]
+        suits = {128: True, 192: pixels % 192 == 0 and filters % 256 > 0, 256: filters >= 1024}
+        large = [(128, block_n) for block_n in suits if suits[block_n]]
     is_too_long = length > (LONGEST_RUN if filters > 64 else 2 * _LONG_SUM)  # for the small tile
     return (tile in large and length > _LONG_SUM) or (tile == small and not is_too_long)
 
