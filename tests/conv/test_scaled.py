@@ -248,6 +248,12 @@ def test_narrow_groups_compile_with_their_repair():
     assert len(compile_schedule(runnable(LAYERS[3], "sm_90")[0].schedule, "sm_90")) > 1
 
 
+def test_a_short_sum_keeps_the_tile_that_stores_pairs():
+    """A tile of 192 cannot, and took 1.7 times as long."""
+    config = runnable(scaled("int8 x=128x64x56x56:last w=256x64x1x1", 256), "sm_90")[0].config
+    assert (config.block_m, config.block_n) == (128, 128)
+
+
 def skip_without(dtype):
     if dtype != "int8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8")

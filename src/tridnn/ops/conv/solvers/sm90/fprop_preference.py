@@ -11,6 +11,7 @@ from tridnn.kernels.sums import LONGEST_RUN
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop, stores_channels
 
 _LONG_SUM = 2**12  # terms of K: with split-K, even large tiles then fill the GPU
+_DEEP = 1024  # channels: so long a sum dwarfs an epilogue that no second consumer hides
 _HALO_OVERHANG = 1.1  # of its tiles, along its axis
 _RAGGED_HALO_OVERHANG = 1.2  # ragged rows load slowly, so there is more to save
 
@@ -26,7 +27,8 @@ def is_preferred(prepared: PreparedFprop, config: FpropConfig) -> bool:
     if result.dtype == torch.int8 and tile == (128, 256):  # it cannot store pairs
         return False
     if config.block_n == 192:  # it evens out the few waves of a deep 1x1 layer
-        return prepared.gemm.weights.shape[3:] == (1, 1, 1) and not prepared.transforms and stores_channels(result)
+        channels, *taps = prepared.gemm.weights.shape[2:]
+        return channels >= _DEEP and max(taps) == 1 and not prepared.transforms and stores_channels(result)
     if stores_channels(result):
         is_narrow = tile == (64, 64) or (prepared.is_sequence and config.block_m == 64 < filters)
         return not (is_narrow and prepared.transforms)
