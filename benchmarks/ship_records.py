@@ -16,13 +16,16 @@ import msgspec
 
 import tridnn
 from tridnn.cli.networks import NETWORKS, training_step
+from tridnn.core.problem import Problem
 from tridnn.core.target import Target
+from tridnn.planner.ranking import identity
 from tridnn.runtime.compiler import find_or_compile
 from tridnn.runtime.signature import Signature
 from tridnn.tuning import records, store
 
 TARGET = Target.named("sm_90")
 BATCH = 128
+LEAST_GAIN = 1.03  # a record that overrules the heuristic may cost another binary, and less than this is noise
 # The general portable solvers are left out: they take a binary per layer to compile, and seldom win on Hopper.
 SOLVERS = ("depthwise", "tma_conv1x1", "conv1x1", "tma", "tma_across_batch")
 
@@ -65,8 +68,13 @@ def write(folder):
     def trimmed(record):
         return msgspec.structs.replace(record, results=tuple(each for each in record.results if each.time_us))
 
+    def gain(record):
+        problem = Problem.parse(record.problem)
+        return record.closest(*identity(problem, contenders(problem)[0])).time_us / record.quickest.time_us
+
+    useful = [record for record in map(trimmed, store.all_own()) if gain(record) > LEAST_GAIN]
     folder.mkdir(exist_ok=True)
-    (folder / f"{TARGET.arch}.json").write_text(records.encode([*map(trimmed, store.all_own())], one_line=True))
+    (folder / f"{TARGET.arch}.json").write_text(records.encode(useful, one_line=True))
 
 
 if __name__ == "__main__":

@@ -70,8 +70,8 @@ SWEEPS = {
     ids=["channels-first", "channels-last", "tf32"],
 )
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_200_shapes_need_few_kernels(sweep, dtype, channels_last, direction, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+def test_200_shapes_need_few_kernels(sweep, dtype, channels_last, direction):
+    torch.backends.cudnn.allow_tf32 = True  # `fresh_start` turns it off, and restores it
     weight, settings, shape_at = SWEEPS[sweep]
     w, kernels = meta(weight, dtype, channels_last and len(weight) > 3), set()
     for step in range(1, 201):
