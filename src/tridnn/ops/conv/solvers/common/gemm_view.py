@@ -38,6 +38,10 @@ class Axis:
         """The extent of the dilated filter."""
         return (self.taps - 1) * self.dilation + 1
 
+    def flipped(self) -> Axis:
+        """At a stride of 1, the axis on which x and y exchange roles, with the taps in reverse."""
+        return replace(self, pad=self.reach - 1 - self.pad)
+
 
 @dataclass(frozen=True)
 class FpropView:
@@ -77,7 +81,7 @@ class FpropView:
         """Rewrites a dgrad of stride 1 as an fprop with the filter flipped."""
         if not self.is_dgrad:
             return self
-        axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in self.axes)
+        axes = tuple(axis.flipped() for axis in self.axes)
         return replace(self, weights=self.weights.flip(3).flip(4).flip(5), axes=axes, is_dgrad=False)
 
     @property

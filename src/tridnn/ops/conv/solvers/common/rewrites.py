@@ -163,7 +163,7 @@ def blocked_axis(axis: Axis, size: int, is_dgrad: bool) -> tuple[Axis, TapMap]:
     """The axis of an fprop that computes `size` neighbouring outputs at once, and how its taps map to the old ones."""
     if size == 1:
         if is_dgrad:
-            return replace(axis, pad=axis.reach - 1 - axis.pad), TapMap(-1, 0, axis.taps - 1, 1, axis.taps)
+            return axis.flipped(), TapMap(-1, 0, axis.taps - 1, 1, axis.taps)
         return axis, TapMap(1, 0, 0, 1, axis.taps)
     if not is_dgrad:
         blocked = Axis((size - 1) * axis.stride + axis.reach, size * axis.stride, 1, axis.pad)

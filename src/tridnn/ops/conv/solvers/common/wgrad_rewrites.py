@@ -94,7 +94,7 @@ def _swap_if_dy_is_thinner(gemm: WgradView) -> WgradView:
     is_read_once = gemm.result.shape[3:] == (1, 1, 1)
     if filters >= min(channels, rewrites.WGMMA_M) or is_read_once or any(axis.stride > 1 for axis in gemm.axes):
         return gemm
-    axes = tuple(replace(axis, pad=axis.reach - 1 - axis.pad) for axis in gemm.axes)
+    axes = tuple(axis.flipped() for axis in gemm.axes)
     result = gemm.result.permute(2, 1, 0, 3, 4, 5).flip(3).flip(4).flip(5)
     return replace(gemm, x=gemm.dy, dy=gemm.x, result=result, axes=axes)
 

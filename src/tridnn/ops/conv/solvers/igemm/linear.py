@@ -45,9 +45,8 @@ class Linear(ImplicitGemm):
     def configs(self, problem: ConvProblem, target: Target) -> list[IgemmTile]:
         source, (result,) = next(iter(problem.inputs.values())), problem.outputs.values()
         block_k = largest_tile(problem.dtype, problem.tf32 and target.has_tf32).block_k
-        is_deep = (
-            source.shape[1] > result.shape[1]
-        )  # few tiles then share a long sum, so each keeps many loads in flight
+        # Few tiles then share a long sum, so each keeps many loads in flight.
+        is_deep = source.shape[1] > result.shape[1]
         stages = 10 if target.is_nvidia else 3
         return [IgemmTile(16, 16, 2 * block_k, stages=stages) if is_deep else IgemmTile(32, 64, block_k, stages=1)]
 

@@ -6,13 +6,16 @@ docs/performance.md says how near the ranking comes.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 from tridnn.core.integers import cdiv
 from tridnn.core.schedule import View
 from tridnn.core.target import Target
 from tridnn.kernels.hopper.pipeline import widths
 from tridnn.kernels.hopper.tile import WgmmaTile
+
+C = TypeVar("C")
 
 MAX_CONFIGS = 6  # a solver offers this many of those that it ranks
 
@@ -83,6 +86,12 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+
+
+def shortlist(best: C, ranked: Sequence[C], basic: Sequence[C], *others: C) -> list[C]:
+    """What a solver offers: `best`, then in ranked order the first few, the first basic ones, and `others`."""
+    offered = {*ranked[:MAX_CONFIGS], *basic[:MAX_CONFIGS], *others}
+    return list(dict.fromkeys([best, *filter(offered.__contains__, ranked)]))
 
 
 def microseconds(work: GemmWork, transforms: int, target: Target, rates: Rates = RATES) -> float:

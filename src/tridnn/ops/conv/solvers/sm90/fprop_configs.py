@@ -19,6 +19,7 @@ from tridnn.ops.conv.solvers.sm90 import cost_model
 from tridnn.ops.conv.solvers.sm90.fprop_preference import is_preferred
 from tridnn.ops.conv.solvers.sm90.fprop_schedule import FpropConfig, PreparedFprop, store_layout, stores_channels
 
+_WIDTHS = {64: (256, 128, 64), 128: (256, 192, 128)}  # BLOCK_N, by BLOCK_M
 _INVARIANT_SPLITS = (2, 3, 4, 6, 8, 16)
 _CALL_US = 4  # the host hides so small a difference
 
@@ -39,8 +40,7 @@ def ranked_configs(by_block_m: ByBlockM, target: Target) -> list[FpropConfig]:
     best = min(choices, key=lambda choice: not is_preferred(by_block_m[choice.block_m].direct, choice))
     basic = [choice for choice in choices if not (choice.halo or choice.stream_k or choice.block_n == 192)]
     unsplit = min(basic, key=lambda choice: choice.splits)  # other solvers may share its summation order
-    offered = {*choices[: cost_model.MAX_CONFIGS], *basic[: cost_model.MAX_CONFIGS], unsplit}
-    return list(dict.fromkeys([best, *filter(offered.__contains__, choices)]))
+    return cost_model.shortlist(best, choices, basic, unsplit)
 
 
 def batch_invariant_order(batches: Iterable[ByBlockM], target: Target) -> Order:
@@ -83,13 +83,9 @@ def _choices(prepared: PreparedFprop, block_m: int, target: Target, splits: Sequ
     runs = cdiv(math.prod(gemm.weights.shape[2:]), LONGEST_RUN)
     least = nonempty_splits(runs)
     can_stream = runs <= 2 * least  # stream-K counts all its steps in 32 bits
-    for block_n, halo in itertools.product((256, 192, 128, 64), (False, True)):
+    for block_n, halo in itertools.product(_WIDTHS[block_m], (False, True)):
         is_large = block_m * block_n >= 128 * 128 and block_n != 192
-        if (
-            2 * block_n <= block_m
-            or (block_m, block_n) == (64, 192)
-            or (halo and (prepared.halo_axis < 0 or not is_large))
-        ):
+        if halo and (prepared.halo_axis < 0 or not is_large):
             continue
         choices.append(tile := FpropConfig(block_m, block_n, least, halo))
         tiles = math.prod(prepared.direct.tiles(tile)[1:])

@@ -79,9 +79,7 @@ class TmaWgrad:
         choices = [choice for tile in tiles for choice in _splits(by_block_m[tile.block_m], tile, target)]
         choices.sort(key=lambda choice: _microseconds(by_block_m[choice.block_m], choice, target))
         best = min(choices, key=lambda choice: not _is_preferred(by_block_m[64], choice))
-        basic = [choice for choice in choices if choice.block_n != 192]
-        offered = {*choices[: cost_model.MAX_CONFIGS], *basic[: cost_model.MAX_CONFIGS]}
-        return list(dict.fromkeys([best, *filter(offered.__contains__, choices)]))
+        return cost_model.shortlist(best, choices, basic=[choice for choice in choices if choice.block_n != 192])
 
     def schedule(self, problem: ConvProblem, target: Target, config: WgradConfig) -> Schedule:
         prepared = _prepare(problem, target, config.block_m)
