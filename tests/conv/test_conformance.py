@@ -94,6 +94,10 @@ def is_192_wide(config):
     return config.block_n == 192
 
 
+def is_64_by_128(config):
+    return (config.block_m, config.block_n) == (64, 128)
+
+
 def has_blocks(config):
     """Under 65 filters, a tile of 128 takes a block of positions for one."""
     return config.block_m == 128
@@ -117,6 +121,8 @@ RARE_CONFIGS = [
     ("fp16 x=5x32x15x16:last w=128x32x2x3:last stride=2 padding=1", "forward", is_192_wide),
     ("bf16 x=1x128x23x32 w=32x128x3x1 stride=2,1", "backward_data", is_192_wide),
     ("bf16 x=2x128x5x6:last w=128x128x1x3:last padding=0,1", "backward_weights", is_192_wide),
+    ("bf16 x=2x384x3x5:last w=128x384x1x1:last", "backward_weights", is_64_by_128),  # 2 by 3 tiles
+    ("bf16 x=2x256x3x5:last w=192x256x1x1:last", "backward_weights", is_64_by_128),  # 3 by 2, in the other order
     ("bf16 x=1x64x5x7:last w=64x64x3x3:last padding=1 bias=64", "forward", has_blocks),
     ("bf16 x=1x128x4x6:last w=128x32x3x3:last padding=1 groups=4 bias=128", "forward", has_blocks),
     ("fp16 x=1x64x7x8 w=40x64x3x3 padding=1", "backward_data", has_blocks),

@@ -25,7 +25,8 @@ class TmaWgradJob(NamedTuple):
     result: Any  # [splits, groups, filters, columns]
     nan_flags: Any  # one for each program, or None: see igemm/repair.py
     axes: Any
-    tiles: Any  # of a split: groups, tiles of filters, tiles of columns
+    tiles: Any  # of a split: groups, then tiles of filters and of columns, in either order
+    filters_are_inner: Any
     boxes: Any  # along four dimensions
     box_bits: Any
     split_size: Any  # the boxes in one split
@@ -36,6 +37,14 @@ class TmaWgradJob(NamedTuple):
     columns: Any
     strips: Any  # of a plane of taps: its rows, its columns, and the strips of each
     STRIP_WIDTH: Any  # channels
+
+
+@gluon.jit
+def _place(job: TmaWgradJob, tile: gl.tensor) -> Any:
+    """A tile's split, its group, and its place among the tiles of filters and among those of columns."""
+    split, g, outer, inner = coordinates(tile, job.tiles)
+    swaps = job.filters_are_inner != 0
+    return split, g, gl.where(swaps, inner, outer), gl.where(swaps, outer, inner)
 
 
 @gluon.jit
@@ -56,7 +65,7 @@ def _load(
     pipeline: Pipeline,
     step: gl.tensor,
 ) -> None:
-    split, g, filter_tile, column_tile = coordinates(tile, job.tiles)
+    split, g, filter_tile, column_tile = _place(job, tile)
     STRIP_WIDTH: gl.constexpr = job.STRIP_WIDTH
     STRIPS: gl.constexpr = shape.BLOCK_N // STRIP_WIDTH
     strips = ()  # type: Any
@@ -84,7 +93,7 @@ def _load(
 
 @gluon.jit
 def _epilogue(job: TmaWgradJob, tile: gl.tensor, shape: GemmShape, chunks: gl.tuple, smem: EpilogueSmem) -> None:
-    split, g, filter_tile, column_tile = coordinates(tile, job.tiles)
+    split, g, filter_tile, column_tile = _place(job, tile)
     first_k = gl.minimum(filter_tile * shape.BLOCK_M, job.last_filter)
     k = first_k + row_indices(chunks[0])[1]
     for index in gl.static_range(len(chunks)):
