@@ -237,7 +237,7 @@ def _launch(
         result=strided(result, needs_int64_index([result]), 2),
         nan_flags=nan_flags,
         axes=im2col.device_axes(gemm.axes, gemm.x, gemm.dy, is_dgrad=False, int64_index=False, dynamic_filter=True),
-        # Neighbouring programs share L2's answers, so the shorter side is the inner one: their tiles make a block.
+        # With the shorter side inner, neighbouring programs make a block of tiles, and share the most loads.
         tiles=divisors((tiles[1], max(tiles[2:]), min(tiles[2:])), math.prod(tiles)),
         filters_are_inner=int(tiles[2] <= tiles[3]),
         boxes=boxes.counts,
