@@ -70,7 +70,7 @@ def write(folder):
 
     def gain(record):
         problem = Problem.parse(record.problem)
-        return record.closest(*identity(problem, contenders(problem)[0])).time_us / record.quickest.time_us
+        return record.closest(*identity(problem, CONTENDERS[problem][0])).time_us / record.quickest.time_us
 
     useful = [record for record in map(trimmed, store.all_own()) if gain(record) > LEAST_GAIN]
     folder.mkdir(exist_ok=True)

@@ -104,6 +104,7 @@ def has_wide_integers(candidate):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_offsets_have_64_bits_only_where_they_are_needed(arch):
     just_fits, too_large = (f"bf16 x={batch}x64x128x128:last w=64x64x3x3:last padding=1" for batch in (2046, 2049))
+    # The limit leaves out split-K partials that are past 2^31 elements themselves.
     for problem in (problem_of(*case) for case in [*CASES, *((just_fits, each) for each in DIRECTIONS)]):
         assert not any(map(has_wide_integers, runnable(problem, arch, workspace_limit=2**32))), problem
     for direction in DIRECTIONS[:3]:

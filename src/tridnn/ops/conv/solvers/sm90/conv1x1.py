@@ -145,7 +145,7 @@ class TmaConv1x1:
         choices = [Conv1x1Config(block_m, block_n) for block_m in heights for block_n in widths]
         if gemm.tf32 and len(problem.geometry.stride) == 1:  # unaligned lengths use most of the compile budget
             return choices
-        return sorted(choices, key=lambda choice: cost_model.microseconds(_work(gemm, choice, target), 0, target))
+        return sorted(choices, key=lambda choice: cost_model.microseconds(_work(gemm, choice), 0, target))
 
     def schedule(self, problem: ConvProblem, target: Target, config: Conv1x1Config) -> Schedule:
         gemm, transforms = FpropView.of(problem, target), layouts.Transforms(target)
@@ -159,7 +159,7 @@ class TmaConv1x1:
             weights_map = filter_map(exchanged, block_k, loaded_filters)
         else:
             weights_map = filter_map(transforms.filter(gemm.weights), loaded_filters, block_k, gemm.tf32)
-        work, strips = _work(gemm, config, target), cdiv(source.shape[2], strip)
+        work, strips = _work(gemm, config), cdiv(source.shape[2], strip)
         job = Conv1x1Job(
             source_map=TensorMap(source, (1, block_k, strip), (1, 1, 1), gemm.tf32),
             weights_map=weights_map,
@@ -196,7 +196,7 @@ def _block_k(gemm: FpropView) -> int:
     return power_of_two(gemm.source.shape[2], 16, layouts.row_length(gemm.source.dtype))
 
 
-def _work(gemm: FpropView, config: Conv1x1Config, target: Target) -> cost_model.GemmWork:
+def _work(gemm: FpropView, config: Conv1x1Config) -> cost_model.GemmWork:
     (samples, _, channels, *image), filters = gemm.source.shape, gemm.weights.shape[0]
     tile = _tile(gemm, config)
     pixels = samples * round_up(math.prod(image), layouts.row_length(gemm.source.dtype))

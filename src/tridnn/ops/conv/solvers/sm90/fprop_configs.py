@@ -105,12 +105,10 @@ def _fills_128(gemm: FpropView) -> bool:
 
 
 def _microseconds(prepared: PreparedFprop, config: FpropConfig, target: Target) -> float:
-    return cost_model.microseconds(
-        _work(prepared.as_launched(config), config, target), len(prepared.transforms), target
-    )
+    return cost_model.microseconds(_work(prepared.as_launched(config), config), len(prepared.transforms), target)
 
 
-def _work(prepared: PreparedFprop, config: FpropConfig, target: Target) -> cost_model.GemmWork:
+def _work(prepared: PreparedFprop, config: FpropConfig) -> cost_model.GemmWork:
     gemm, boxes, tiles = prepared.gemm, prepared.boxes(config), prepared.tiles(config)
     tile = prepared.tile(config)
     taps = boxes.visits / (math.prod(boxes.counts) * math.prod(gemm.phases))

@@ -191,10 +191,10 @@ def _programs(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> 
 
 
 def _microseconds(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> float:
-    return cost_model.microseconds(_work(prepared, config, target), len(prepared.launches), target)
+    return cost_model.microseconds(_work(prepared, config), len(prepared.launches), target)
 
 
-def _work(prepared: _PreparedWgrad, config: WgradConfig, target: Target) -> cost_model.GemmWork:
+def _work(prepared: _PreparedWgrad, config: WgradConfig) -> cost_model.GemmWork:
     gemm, tiles, (groups, filters, columns) = prepared.wide.gemm, _tiles(prepared, config), prepared.wide.matrices
     is_direct = tiles[0] * prepared.wide.block == 1
     tile = _tile(config, gemm.result.dtype.itemsize if is_direct else 4, by_tma=is_direct)
