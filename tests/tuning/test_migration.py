@@ -100,13 +100,20 @@ def test_the_same_kernels_are_picked_and_rejected(install):
             assert sorted(known) == sorted(as_today(problem, *each) for each in expected["rejected"])
 
 
-def test_every_old_result_names_a_config_of_today(monkeypatch):
-    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
+def old_results_not_offered():
     for record in records.decode(EXPORT.read_bytes(), "export"):
         problem = Problem.parse(record.problem)
         offered = [identity(problem, each) for each in heuristic(problem, record.arch)]
         for result in () if joins_samples(record.problem) else record.results:
-            assert result.outcome == "skipped" or (result.solver, result.solver_version, result.config) in offered
+            if result.outcome != "skipped" and (result.solver, result.solver_version, result.config) not in offered:
+                yield record.problem, result.time_us
+
+
+def test_every_old_result_names_a_config_of_today(monkeypatch):
+    """One, which was not its record's quickest, now ranks too low for the shortlist."""
+    assert [*old_results_not_offered()] == [("conv backward_weights bf16 x=32x128x28x28 w=128x128x1x1", 51.3)]
+    monkeypatch.setattr(cost_model, "MAX_CONFIGS", None)
+    assert [*old_results_not_offered()] == []
 
 
 def test_a_channels_last_batch_norms_tile_keeps_its_size():
